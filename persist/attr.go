@@ -19,8 +19,12 @@ func (e Export) SetAttr(who vfs.Cred, h vfs.Handle, change vfs.Change) (vfs.Attr
 	return e.setAttr(who, h, change, nil)
 }
 
-// SetAttrIf is SetAttr if the file still has the given ctime, and otherwise
-// gives ErrChanged.
+// LastChange returns a ctime that grows with every change to a file. It is the
+// file's own, unless the last change was a write that had a Request.Time.
+func LastChange(attr vfs.Attr) vfs.Time { return max(attr.Ctime, vfs.Time(attr.Version)) }
+
+// SetAttrIf is SetAttr if the file's LastChange is still the given ctime, and
+// otherwise gives ErrChanged.
 func (e Export) SetAttrIf(who vfs.Cred, h vfs.Handle, change vfs.Change, ctime vfs.Time) (vfs.Attr, error) {
 	return e.setAttr(who, h, change, &ctime)
 }
@@ -31,7 +35,7 @@ func (e Export) setAttr(who vfs.Cred, h vfs.Handle, change vfs.Change, ctime *vf
 		switch {
 		case err != nil:
 			return nil, err
-		case ctime != nil && *ctime != n.ctime:
+		case ctime != nil && *ctime != LastChange(n.stat()):
 			return nil, ErrChanged
 		case change.Fields == 0:
 			return n, nil
@@ -77,12 +81,12 @@ func (t *txn) planChange(who vfs.Cred, n *inode, change vfs.Change, ownerOverrid
 		}
 	}
 	if has(vfs.SetAtimeNow) {
-		a.atime = t.now
+		a.atime = a.ctime
 	} else if has(vfs.SetAtime) {
 		a.atime = change.Atime
 	}
 	if has(vfs.SetMtimeNow) {
-		a.mtime = t.now
+		a.mtime = a.ctime
 	} else if has(vfs.SetMtime) {
 		a.mtime = change.Mtime
 	}
@@ -128,13 +132,12 @@ func (t *txn) written(n *inode, privileged bool) attrs {
 }
 
 // resize gives a regular file attributes that may hold a new size. An empty
-// file is neither torn nor evicted.
+// file is neither torn nor evicted, and holds nothing of a killed writer's.
 func (t *txn) resize(n *inode, a attrs) error {
 	if a.size == 0 {
 		a.flags &^= flagTorn | flagEvicted
-		if n.isEvicted() {
-			t.emit(&op{kind: opRemoveXattr, ino: n.ino, name: keyOrigin})
-		}
+		t.forget(n, keyOrigin)
+		t.forget(n, keyKilled)
 	} else if err := t.resident(n); err != nil {
 		return err
 	}

@@ -116,8 +116,9 @@ func (c *cloner) copy(source *inode) (*inode, error) {
 		}
 		n.uid, n.gid = c.uid, c.gid
 	}
-	if !n.isRegular() {
-		n.xattrs = slices.DeleteFunc(slices.Clone(n.xattrs), func(x xattr) bool { return strings.HasPrefix(x.name, keyNote) })
+	private := func(x xattr) bool { return x.name == keyKilled || !n.isRegular() && strings.HasPrefix(x.name, keyNote) }
+	if slices.ContainsFunc(n.xattrs, private) {
+		n.xattrs = slices.DeleteFunc(slices.Clone(n.xattrs), private)
 	}
 	c.add(n)
 	for _, x := range n.xattrs {

@@ -39,5 +39,6 @@ var (
 var (
 	ErrOpenForWriting = errors.New("still open for writing")
 	ErrTorn           = errors.New("a write failed or its writer was lost")
+	ErrWriterKilled   = errors.New("its writer was killed")
 	ErrNested         = errors.New("one checkpoint cannot lie within another")
 )

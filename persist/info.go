@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/crfs/crfs/internal/medium"
+	"github.com/crfs/crfs/internal/vfs"
 )
 
 // Info describes a store.
@@ -56,6 +57,7 @@ type Stats struct {
 	CapacityBytes int64 `json:"capacity_bytes" help:"Bytes of file data that the empty store holds."`
 	FreeBytes     int64 `json:"free_bytes" help:"Bytes of file data that still fit."`
 	MetadataBytes int64 `json:"metadata_bytes" help:"Share of the metadata budget in use."`
+	MetadataFull  bool  `json:"metadata_full" help:"Whether the metadata budget is so nearly spent that writes and new files are refused."`
 	Files         int64 `json:"files" help:"Files of every type."`
 	Extents       int64 `json:"extents" help:"Extents of file data."`
 	FreeZones     int64 `json:"free_zones" help:"Zones that hold nothing."`
@@ -82,6 +84,7 @@ func (s *Store) Stats() Stats {
 	stats := s.counters
 	stats.CapacityBytes, stats.FreeBytes = s.capacity()
 	stats.MetadataBytes, stats.Files, stats.Extents = s.metadataBytes, int64(len(s.inodes)), s.extents
+	stats.MetadataFull = s.budget-s.metadataBytes < min(2*extentCost*vfs.MaxBatchRuns, s.budget/8) // what one write may need
 	stats.FreeZones = int64(s.zones.freeCount)
 	s.journal.mu.Lock()
 	defer s.journal.mu.Unlock()

@@ -4,6 +4,7 @@ import (
 	"iter"
 	"math"
 	"slices"
+	"strconv"
 	"strings"
 	"syscall"
 
@@ -57,6 +58,7 @@ func (e extent) within(offset, first, end int64) (int64, extent) {
 const (
 	keyTarget = "\x00target"
 	keyOrigin = "\x00origin"
+	keyKilled = "\x00killed" // when a writer last died with the file open
 	keyNote   = "\x00note."
 	// keyRepaired marks a checkpoint that a repair has withdrawn. Like any note
 	// on a directory, it is not cloned.
@@ -166,6 +168,16 @@ func (n *inode) xattr(name string) (string, bool) {
 		return n.xattrs[index].value, true
 	}
 	return "", false
+}
+
+// killedSince reports whether a writer died with the file open, at or after a time.
+func (n *inode) killedSince(since vfs.Time) bool {
+	mark, marked := n.xattr(keyKilled)
+	if !marked {
+		return false
+	}
+	when, err := strconv.ParseInt(mark, 10, 64)
+	return err != nil || vfs.Time(when) >= since
 }
 
 // mappedBytes counts the bytes from first up to end that are not holes.

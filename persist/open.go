@@ -2,6 +2,7 @@ package persist
 
 import (
 	"fmt"
+	"strconv"
 	"syscall"
 
 	"github.com/crfs/crfs/internal/vfs"
@@ -15,6 +16,7 @@ type open struct {
 	access     vfs.Access
 	privileged bool // its writes leave the set-ID bits alone
 	closed     bool
+	wroteCtime vfs.Time // what its last write left
 }
 
 // journalled says whether the open outlives a restart. A session's opens for
@@ -209,14 +211,15 @@ func (s *Store) File(id SessionID, openID uint64) (File, error) {
 	return File{view: Export{s, o.inode.export, Request{Session: id}}, open: o}, nil
 }
 
-// Close implements vfs.File. Closing twice changes nothing.
+// Close implements vfs.File. Closing twice changes nothing. A writer that was
+// vfs.Killed leaves a mark for SealUnlessKilled, until the file is emptied.
 func (f File) Close(outcome vfs.Outcome) error {
 	s, o, n := f.view.store, f.open, f.open.inode
 	if o.session == nil {
 		return nil
 	}
-	tears := outcome != vfs.Complete && o.access&vfs.Write != 0
-	if !o.journalled() && !tears {
+	unfinished := outcome != vfs.Complete && o.access&vfs.Write != 0
+	if !o.journalled() && !unfinished {
 		s.mu.Lock()
 		if !o.closed {
 			s.removeOpen(o)
@@ -228,7 +231,12 @@ func (f File) Close(outcome vfs.Outcome) error {
 		}
 	}
 	_, err := s.mutate(f.view.request, 0, func(t *txn) (*inode, error) {
-		if tears && !o.closed {
+		switch {
+		case o.closed || !unfinished:
+		case outcome == vfs.Killed:
+			// A close cannot be refused. The inode's own cost has room for the mark.
+			t.emit(&op{kind: opSetXattr, ino: n.ino, name: keyKilled, value: strconv.FormatInt(int64(t.now), 10)})
+		default:
 			t.setFlags(n, n.flags|flagTorn)
 		}
 		if !o.closed && o.journalled() {

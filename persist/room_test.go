@@ -215,9 +215,11 @@ func TestMetadataBudget(t *testing.T) {
 	if used := b.store.Stats().MetadataBytes; used > 64<<10 || used < 60<<10 {
 		t.Fatalf("refused with %d bytes of metadata", used)
 	}
+	equal(t, "metadata full", b.store.Stats().MetadataFull, true)
 	ok(t, f.Close(vfs.Complete))
 	b.rm("scattered")
 	equal(t, "metadata bytes", b.store.Stats().MetadataBytes, before)
+	equal(t, "metadata full", b.store.Stats().MetadataFull, false)
 	b.put("file", []byte("data"))
 }
 

@@ -2,8 +2,10 @@ package persist
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"io/fs"
+	"math"
 	"slices"
 	"strings"
 	"syscall"
@@ -102,6 +104,12 @@ func checkTree(action string, root *inode, object func(*inode) error) error {
 // Every change within it then gets EPERM, bar Unlink and Rmdir, which unseal
 // it. The caller must own, or be able to write, all of it.
 func (e Export) Seal(who vfs.Cred, dir vfs.Handle) (Seal, error) {
+	return e.SealUnlessKilled(who, dir, math.MaxInt64)
+}
+
+// SealUnlessKilled is Seal, but gives ErrWriterKilled if a file was closed as
+// vfs.Killed at or after since, even while others are still open.
+func (e Export) SealUnlessKilled(who vfs.Cred, dir vfs.Handle, since vfs.Time) (Seal, error) {
 	var made Seal
 	_, err := e.store.tidy(e.request, 0, func(t *txn) (*inode, error) {
 		root, err := e.directory(who, dir, vfs.Execute)
@@ -109,10 +117,10 @@ func (e Export) Seal(who vfs.Cred, dir vfs.Handle) (Seal, error) {
 			return nil, err
 		}
 		if _, sealed := t.seals[root]; !sealed {
-			if err := cmp.Or(maySeal(who, root), t.mayGrow(tidying, tableRowCost)); err != nil {
+			if err := cmp.Or(maySeal(who, root, since), t.mayGrow(tidying, tableRowCost)); err != nil {
 				return nil, err
 			}
-			t.forgetRepair(root)
+			t.forget(root, keyRepaired)
 			t.sealTree(root)
 		}
 		made = e.sealOf(root)
@@ -127,8 +135,14 @@ func (e Export) Seal(who vfs.Cred, dir vfs.Handle) (Seal, error) {
 	return made, nil
 }
 
-func maySeal(who vfs.Cred, root *inode) error {
-	return checkTree("seal", root, func(n *inode) error {
+func maySeal(who vfs.Cred, root *inode, since vfs.Time) error {
+	killed := checkTree("seal", root, func(n *inode) error {
+		if n.killedSince(since) {
+			return ErrWriterKilled
+		}
+		return nil
+	})
+	refusal := checkTree("seal", root, func(n *inode) error {
 		switch {
 		case !n.ownedBy(who) && !mayWriteAll(who, n):
 			return syscall.EACCES
@@ -141,6 +155,10 @@ func maySeal(who vfs.Cred, root *inode) error {
 		}
 		return nil
 	})
+	if refusal == nil || killed != nil && errors.Is(refusal, ErrOpenForWriting) {
+		return killed
+	}
+	return refusal
 }
 
 // mayWriteAll excludes a sticky directory, whose writers each have only their
@@ -167,7 +185,7 @@ func (e Export) Unseal(who vfs.Cred, dir vfs.Handle) error {
 		if _, sealed := t.seals[root]; sealed {
 			t.emit(&op{kind: opUnseal, ino: root.ino})
 		}
-		t.forgetRepair(root)
+		t.forget(root, keyRepaired)
 		return root, nil
 	})
 	return err
@@ -178,12 +196,6 @@ func (e Export) Unseal(who vfs.Cred, dir vfs.Handle) error {
 func (e Export) WithdrawnByRepair(dir vfs.Handle) bool {
 	mark, _ := e.hidden(dir, keyRepaired) // a directory that is gone has none
 	return mark != nil
-}
-
-func (t *txn) forgetRepair(dir *inode) {
-	if _, marked := dir.xattr(keyRepaired); marked {
-		t.emit(&op{kind: opRemoveXattr, ino: dir.ino, name: keyRepaired})
-	}
 }
 
 func (e Export) sealOf(root *inode) Seal {

@@ -27,6 +27,10 @@ type Request struct {
 	// OwnerOverride lets a file's owner set its size whatever its mode, as a
 	// client that has no opens needs.
 	OwnerOverride bool
+	// Time, if not 0, is when the application made a write, and becomes the
+	// file's mtime and ctime, though they never go back. The store's clock
+	// replaces one that is more than a second ahead of it.
+	Time vfs.Time
 	// Observe is told of each file that the call changed. It runs under the
 	// store's lock.
 	Observe func(before, after vfs.Attr)
@@ -172,18 +176,26 @@ func (t *txn) emit(o *op) {
 
 func (t *txn) setAttrs(n *inode, a attrs) { t.emit(&op{kind: opAttrs, ino: n.ino, attrs: a}) }
 
-// changed returns n's attributes as a change to them leaves them.
+// changed returns n's attributes as a change to them leaves them. A writer's
+// clock may have left the ctime ahead of the store's.
 func (t *txn) changed(n *inode) attrs {
 	a := n.attrs
-	a.ctime = t.now
+	a.ctime = max(t.now, LastChange(n.stat())+1)
 	return a
 }
 
 // modified returns n's attributes as a change to its contents leaves them.
 func (t *txn) modified(n *inode) attrs {
 	a := t.changed(n)
-	a.mtime, a.version = t.now, uint64(t.now)
+	a.mtime, a.version = a.ctime, uint64(a.ctime)
 	return a
+}
+
+// forget removes a hidden value, if the file has it.
+func (t *txn) forget(n *inode, key string) {
+	if _, ok := n.xattr(key); ok {
+		t.emit(&op{kind: opRemoveXattr, ino: n.ino, name: key})
+	}
 }
 
 func (t *txn) setFlags(n *inode, flags inodeFlags) {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math"
 	"syscall"
+	"time"
 
 	"github.com/crfs/crfs/internal/medium"
 	"github.com/crfs/crfs/internal/vfs"
@@ -121,12 +122,34 @@ func (f File) record(t *txn, runs []vfs.Run, placed []Range) (*inode, error) {
 		return nil, err
 	}
 	a := t.written(n, f.open.privileged)
+	if made := f.view.request.Time; made != 0 {
+		f.open.date(&a, made, t.now)
+	}
+	f.open.wroteCtime = a.ctime
 	for _, run := range runs {
 		a.size = max(a.size, run.End())
 		t.counters.WrittenBytes += uint64(run.Length)
 	}
 	t.setAttrs(n, a)
 	return n, nil
+}
+
+// maxClockLead is how far a writer's clock may be ahead of the store's.
+const maxClockLead = vfs.Time(time.Second)
+
+// date gives a write the time at which it was made, instead of that of its arrival.
+func (o *open) date(a *attrs, made, now vfs.Time) {
+	if made > now+maxClockLead {
+		made = now
+	}
+	switch n := o.inode; {
+	case made > n.ctime:
+		a.mtime, a.ctime = made, made
+	case n.ctime == o.wroteCtime: // a later chunk has overtaken this one
+		a.mtime, a.ctime = n.mtime, n.ctime
+	default:
+		a.mtime, a.ctime = n.ctime+1, n.ctime+1
+	}
 }
 
 // mapGrowthBytes allows for each run to land within an extent, and make three of one.

@@ -327,3 +327,27 @@ func FuzzNFS(f *testing.F) {
 		caller.must(r.store.Err())
 	})
 }
+
+func TestNFSSeesWritesThatKeepTheFilesTimes(t *testing.T) {
+	r := newNFSRig(t)
+	file := r.create(r.at("file"), 0o644)
+	export, err := r.store.ExportOf(file)
+	r.must(err)
+	native, born, err := export.Reopen(vfs.Cred{}, file, vfs.Write)
+	r.must(err)
+	write := func() nfs3.Attr {
+		_, err := native.In(persist.Request{Time: born.Ctime + 1}).Write(vfs.NewBatch([]byte("x"), 0))
+		r.must(err)
+		return r.attr(file)
+	}
+	first, second := write(), write()
+	nfsEqual(t, "mtime", second.Mtime, first.Mtime)
+	nfsEqual(t, "ctime moves", second.Ctime > first.Ctime, true)
+
+	var result nfs3.WCCResult
+	args := &nfs3.SetAttrArgs{Handle: file, Change: nfsMode(0o600), Guarded: true, Ctime: first.Ctime}
+	r.expect(nfs3.ErrNotSync, nfs3.ProcSetAttr, args, &result)
+	args.Ctime = second.Ctime
+	r.expect(nfs3.OK, nfs3.ProcSetAttr, args, &result)
+	nfsEqual(t, "ctime before", result.WCC.Before.Ctime, second.Ctime)
+}

@@ -29,7 +29,10 @@ func (c *nfsCall) observe(before, after vfs.Attr) {
 	c.changes = append(c.changes, nfsChange{before, after})
 }
 
+// postOp shows a ctime that moves with every write, since a client has nothing
+// else to validate its cache by.
 func (c *nfsCall) postOp(attr vfs.Attr) nfs3.PostOp {
+	attr.Ctime = persist.LastChange(attr)
 	return nfs3.PostOp{Present: true, Attr: nfs3.Attr{Attr: attr, FSID: c.service.fsids[c.export]}}
 }
 
@@ -47,7 +50,7 @@ func (c *nfsCall) wcc(now nfs3.PostOp) nfs3.WCC {
 	for _, change := range c.changes {
 		if before := change.before; now.Present && before.Ino == now.Ino {
 			return nfs3.WCC{
-				Before: nfs3.PreOp{Present: true, Size: before.Size, Mtime: before.Mtime, Ctime: before.Ctime},
+				Before: nfs3.PreOp{Present: true, Size: before.Size, Mtime: before.Mtime, Ctime: persist.LastChange(before)},
 				After:  c.postOp(change.after),
 			}
 		}

@@ -84,6 +84,9 @@ type Outcome uint8
 const (
 	Complete Outcome = iota
 	Incomplete
+	// Killed says that every write got through, but that the writer's process
+	// died with the file open, so it may have meant to write more.
+	Killed
 )
 
 // Access is what an open may do.
