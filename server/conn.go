@@ -16,6 +16,7 @@ type conn struct {
 
 	greeting atomic.Pointer[greeting] // between HELLO and ATTACH
 	session  atomic.Pointer[session]  // after ATTACH
+	features atomic.Uint64            // crfsproto.Features, as agreed in ATTACH
 	leases   leaseTable
 }
 

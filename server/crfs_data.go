@@ -55,7 +55,9 @@ func (call *crfsCall) fileToWrite(args *crfsproto.Write) (persist.File, error) {
 	if file.Access()&vfs.Write == 0 {
 		return file, syscall.EBADF
 	}
-	return file, vfs.CheckRuns(args.Runs, args.PayloadBytes)
+	request := call.request(args.ID)
+	request.Time = args.Time
+	return file.In(request), vfs.CheckRuns(args.Runs, args.PayloadBytes)
 }
 
 func (call *crfsCall) writeInPlace(file persist.File, args *crfsproto.Write, space *persist.Space) (xdr.Message, error) {

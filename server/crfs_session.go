@@ -61,6 +61,8 @@ func (call *crfsCall) attach(args *crfsproto.Attach) (xdr.Message, error) {
 		return nil, call.turnAway(err)
 	}
 	flushes, preferred := c.placement()
+	features := args.Offered & crfsproto.KnownFeatures
+	c.features.Store(uint64(features))
 	return &crfsproto.Attached{
 		Proof:        g.prove(crfsproto.ServerRole),
 		Ticket:       s.ticketOf(se),
@@ -70,6 +72,7 @@ func (call *crfsCall) attach(args *crfsproto.Attach) (xdr.Message, error) {
 		Survives:     s.store.Medium().Info().Survives,
 		Flushes:      flushes,
 		PreferDirect: preferred,
+		Features:     features,
 	}, nil
 }
 
@@ -143,6 +146,10 @@ func (call *crfsCall) status(*crfsproto.None) (xdr.Message, error) {
 	}
 	if s.config.Mirror != nil {
 		status.Mirror = s.config.Mirror()
+	}
+	// An older client has left no room for it.
+	if problem := s.store.Err(); problem != nil && crfsproto.Features(call.conn.features.Load()).Has(crfsproto.StatusProblem) {
+		status.Problem = problem.Error()
 	}
 	return status, err
 }

@@ -145,13 +145,34 @@ type Write struct {
 	// Careful has the server take the payload into its own memory first, so
 	// that a failing medium gives an error and does not break the transfer.
 	Careful      bool
+	Time         vfs.Time // 0 is now; any other needs WriteTimes
 	Runs         []vfs.Run
 	PayloadBytes int
 }
 
+// The flags of a Write. Nothing can follow a payload, so its time is announced here.
+const (
+	writeCareful = 1 << iota
+	writeTimed
+)
+
 func (w *Write) Code(c *xdr.Codec) {
 	xdr.Hyper(c, &w.ID)
-	c.Bool(&w.Careful)
+	var flags uint32
+	if w.Careful {
+		flags |= writeCareful
+	}
+	if w.Time != 0 {
+		flags |= writeTimed
+	}
+	if c.Uint32(&flags); c.Decoding() {
+		if w.Careful = flags&writeCareful != 0; flags > writeCareful|writeTimed {
+			c.Fail("a write has unknown flags")
+		}
+	}
+	if flags&writeTimed != 0 {
+		xdr.Hyper(c, &w.Time)
+	}
 	xdr.Array(c, &w.Runs, vfs.MaxBatchRuns, func(c *xdr.Codec, run *vfs.Run) {
 		c.Int64(&run.Offset)
 		c.Uint32(&run.Length)
@@ -162,14 +183,17 @@ func (w *Write) Code(c *xdr.Codec) {
 
 // PayloadAt is the oncrpc.PayloadLocator for the arguments of any procedure.
 func PayloadAt(procedure uint32, prefix []byte) (offset int, ok bool) {
-	const groupsAt, beforeRuns, runBytes = 28, 12, 16
+	const groupsAt, idAndFlagsBytes, timeBytes, runBytes = 28, 12, 8, 16
 	if Proc(procedure) != ProcWrite {
 		return 0, false
 	}
-	if offset, ok = skipArray(prefix, groupsAt, 4, MaxGroups); !ok {
+	if offset, ok = skipArray(prefix, groupsAt, 4, MaxGroups); !ok || len(prefix) < offset+idAndFlagsBytes {
 		return 0, false
 	}
-	if offset, ok = skipArray(prefix, offset+beforeRuns, runBytes, vfs.MaxBatchRuns); !ok {
+	if offset += idAndFlagsBytes; binary.BigEndian.Uint32(prefix[offset-4:])&writeTimed != 0 {
+		offset += timeBytes
+	}
+	if offset, ok = skipArray(prefix, offset, runBytes, vfs.MaxBatchRuns); !ok {
 		return 0, false
 	}
 	return offset + 4, offset+4 <= len(prefix)

@@ -77,13 +77,15 @@ func (t *Ticket) Code(c *xdr.Codec) {
 
 // Attach binds the connection to a session, and ends its previous connection.
 type Attach struct {
-	Proof  Proof  // by ClientRole, if the export has a key
-	Resume Ticket // zero to start a session
+	Proof   Proof  // by ClientRole, if the export has a key
+	Resume  Ticket // zero to start a session
+	Offered Features
 }
 
 func (a *Attach) Code(c *xdr.Codec) {
 	c.Fixed(a.Proof[:])
 	a.Resume.Code(c)
+	a.Offered.code(c)
 }
 
 // Attached tells a client the terms of its session.
@@ -101,6 +103,7 @@ type Attached struct {
 	Flushes Flush
 	// PreferDirect says that direct placement is the better path for large transfers.
 	PreferDirect bool
+	Features     Features
 }
 
 func (a *Attached) Code(c *xdr.Codec) {
@@ -112,6 +115,7 @@ func (a *Attached) Code(c *xdr.Codec) {
 	text(c, &a.Survives)
 	xdr.Word(c, &a.Flushes)
 	c.Bool(&a.PreferDirect)
+	a.Features.code(c)
 }
 
 // Grant proves that a session was allowed to open a file.
@@ -172,10 +176,11 @@ type Status struct {
 	Locks         uint64 `json:"locks" help:"Locks held at the server."`
 	TotalBytes    uint64 `json:"size_bytes" help:"Size of the export."`
 	FreeBytes     uint64 `json:"free_bytes" help:"Free space in the export."`
+	Problem       string `json:"problem,omitempty" help:"Why the server is not healthy."`
 }
 
 // MaxStatusBytes bounds the encoding of a Status.
-const MaxStatusBytes = 3*(4+MaxText) + 4 + 6*8
+const MaxStatusBytes = 4*(4+MaxText) + 4 + 6*8
 
 func (s *Status) Code(c *xdr.Codec) {
 	text(c, &s.Medium)
@@ -188,4 +193,7 @@ func (s *Status) Code(c *xdr.Codec) {
 	c.Uint64(&s.Locks)
 	c.Uint64(&s.TotalBytes)
 	c.Uint64(&s.FreeBytes)
+	if goesOn(c) {
+		text(c, &s.Problem)
+	}
 }

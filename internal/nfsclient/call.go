@@ -20,6 +20,8 @@ const firstDelay, maxDelay = 5 * time.Millisecond, time.Second
 type exchange struct {
 	oncrpc.Call // the caller sets only the fields that concern size and payloads
 
+	noWait bool // "later" is an answer
+
 	// resent says that the server may have run the call before the run that it
 	// answered, so that an error may be the call's own doing.
 	resent       bool
@@ -49,7 +51,9 @@ func (f *FS) run(x *exchange, who vfs.Cred, procedure uint32, args nfs3.Args, re
 		if err = interpret(reply, err, result); !errors.Is(err, vfs.ErrLater) {
 			return err
 		}
-		f.delays.Add(1)
+		if f.delays.Add(1); x.noWait {
+			return err
+		}
 		select {
 		case <-time.After(delay):
 		case <-f.closing.Done():

@@ -140,7 +140,12 @@ func (f *file) Find(offset int64, whence int) (int64, error) {
 	return offset, nil
 }
 
-func (f *file) Read(into []byte, offset int64) (int, error) {
+func (f *file) Read(into []byte, offset int64) (int, error) { return f.read(into, offset, false) }
+
+// TryRead implements vfs.Deferrer.
+func (f *file) TryRead(into []byte, offset int64) (int, error) { return f.read(into, offset, true) }
+
+func (f *file) read(into []byte, offset int64, noWait bool) (int, error) {
 	if err := f.allows(vfs.Read | vfs.Execute); err != nil {
 		return 0, err
 	}
@@ -151,7 +156,7 @@ func (f *file) Read(into []byte, offset int64) (int, error) {
 	pieces := split([]piece{{offset, into}}, f.fs.transferBytes(f.fs.info.Load().Read))
 	filled := make([]int, len(pieces))
 	err := inParallel(len(pieces), func(i int) (err error) {
-		filled[i], err = f.readPiece(pieces[i])
+		filled[i], err = f.readPiece(pieces[i], noWait)
 		return err
 	})
 	if err != nil {
@@ -168,9 +173,9 @@ func (f *file) Read(into []byte, offset int64) (int, error) {
 
 // readPiece fills p unless the file ends first. A server may answer with less
 // for reasons of its own.
-func (f *file) readPiece(p piece) (filled int, err error) {
+func (f *file) readPiece(p piece, noWait bool) (filled int, err error) {
 	for filled < len(p.data) {
-		var x exchange
+		x := exchange{noWait: noWait}
 		var result nfs3.ReadResult
 		rest := p.from(filled)
 		x.Into, x.PayloadAt = rest.data, nfs3.ReadPayloadAt

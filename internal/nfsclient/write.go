@@ -13,7 +13,12 @@ import (
 const maxWriteRounds = 16
 
 // Write returns once the batch is durable.
-func (f *file) Write(batch vfs.Batch) (vfs.Attr, error) {
+func (f *file) Write(batch vfs.Batch) (vfs.Attr, error) { return f.write(batch, false) }
+
+// TryWrite implements vfs.Deferrer.
+func (f *file) TryWrite(batch vfs.Batch) (vfs.Attr, error) { return f.write(batch, true) }
+
+func (f *file) write(batch vfs.Batch, noWait bool) (vfs.Attr, error) {
 	if err := f.allows(vfs.Write); err != nil {
 		return vfs.Attr{}, err
 	}
@@ -26,7 +31,7 @@ func (f *file) Write(batch vfs.Batch) (vfs.Attr, error) {
 		pieces = split(pieces, f.fs.transferBytes(f.fs.info.Load().Write))
 		// A lone WRITE saves the COMMIT's round trip by being stable. So do those
 		// that were lost twice: the server may never stay up for a whole round.
-		r := round{file: f, stability: nfs3.Unstable}
+		r := round{file: f, stability: nfs3.Unstable, noWait: noWait}
 		if len(pieces) == 1 || number >= 2 {
 			r.stability = nfs3.FileSync
 		}
@@ -48,6 +53,7 @@ func (f *file) Write(batch vfs.Batch) (vfs.Attr, error) {
 type round struct {
 	*file
 	stability nfs3.Stability
+	noWait    bool
 
 	mu       sync.Mutex
 	unstable []unstableWrite
@@ -98,7 +104,7 @@ func (r *round) commitRange() *nfs3.RangeArgs {
 // write sends a piece, in as many WRITEs as the server needs to take it all.
 func (r *round) write(p piece) error {
 	for len(p.data) > 0 {
-		var x exchange
+		x := exchange{noWait: r.noWait}
 		var result nfs3.WriteResult
 		x.Payload = p.data
 		r.fs.writes.Add(1)

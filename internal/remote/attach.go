@@ -76,7 +76,7 @@ func (fs *FS) greet(ctx context.Context, at *attachment) error {
 	if err := fs.checkChallenge(challenge); err != nil {
 		return err
 	}
-	key, args := fs.options.Key, crfsproto.Attach{Resume: fs.ticket}
+	key, args := fs.options.Key, crfsproto.Attach{Resume: fs.ticket, Offered: crfsproto.KnownFeatures}
 	if challenge.NeedsKey {
 		args.Proof = crfsproto.Prove(key, crfsproto.ClientRole, hello, challenge.Nonce)
 	}

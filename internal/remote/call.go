@@ -60,6 +60,9 @@ func (fs *FS) do(ctx context.Context, c call) error {
 	return fs.run(ctx, c.changes, func(try attempt) error { return try.send(ctx, try.stamp, &c) })
 }
 
+// runner is FS.run, or FS.replay for a caller that takes ErrLater as an answer.
+type runner func(ctx context.Context, changes bool, exchange func(attempt) error) error
+
 // run repeats an exchange until a server has given it a final answer.
 func (fs *FS) run(ctx context.Context, changes bool, exchange func(attempt) error) error {
 	for pause := firstPause; ; pause = min(2*pause, maxPause) {
@@ -67,7 +70,6 @@ func (fs *FS) run(ctx context.Context, changes bool, exchange func(attempt) erro
 			return err
 		}
 		// No slot is held here, so those who wait cannot starve the call that would free them.
-		fs.counters.deferrals.Add(1)
 		if !fs.sleep(ctx, pause) {
 			return errors.Join(context.Cause(ctx), context.Cause(fs.life))
 		}
@@ -107,6 +109,8 @@ func (fs *FS) replay(ctx context.Context, changes bool, exchange func(attempt) e
 		case errors.Is(err, vfs.ErrSessionLost) && fromServer(err) && fs.life.Err() == nil:
 			// This try did nothing, and the next connection brings a new session.
 			return fmt.Errorf("%w: %s", oncrpc.ErrDisconnected, err.Error())
+		case errors.Is(err, vfs.ErrLater):
+			fs.counters.deferrals.Add(1)
 		}
 		return err
 	})

@@ -13,20 +13,26 @@ import (
 const transferTries = 4
 
 // Write returns once the batch is durable at the server.
-func (f *File) Write(batch vfs.Batch) (attr vfs.Attr, err error) {
+func (f *File) Write(batch vfs.Batch) (vfs.Attr, error) { return f.write(f.fs.run, batch) }
+
+// TryWrite implements vfs.Deferrer.
+func (f *File) TryWrite(batch vfs.Batch) (vfs.Attr, error) { return f.write(f.fs.replay, batch) }
+
+func (f *File) write(run runner, batch vfs.Batch) (attr vfs.Attr, err error) {
 	if err := vfs.CheckRuns(batch.Runs, len(batch.Data)); err != nil {
 		return attr, err
 	}
 	limit := f.fs.maxTransferBytes()
 	if len(batch.Data) <= limit {
-		return f.writeWhole(batch)
+		return f.writeWhole(run, batch)
 	}
 	// A run that is cut gets new checksums, which must not bless damage.
 	if err := batch.Verify(); err != nil {
 		return attr, err
 	}
 	for _, part := range split(batch, limit) {
-		if attr, err = f.writeWhole(part); err != nil {
+		part.Time = batch.Time
+		if attr, err = f.writeWhole(run, part); err != nil {
 			break
 		}
 	}
@@ -58,8 +64,8 @@ func split(batch vfs.Batch, limit int) []vfs.Batch {
 	return parts
 }
 
-func (f *File) writeWhole(batch vfs.Batch) (attr vfs.Attr, err error) {
-	err = f.run(true, func(try attempt) (err error) {
+func (f *File) writeWhole(run runner, batch vfs.Batch) (attr vfs.Attr, err error) {
+	err = f.runBy(run, true, func(try attempt) (err error) {
 		for tries := 1; ; tries++ {
 			attr, err = f.writeOnce(try, batch)
 			// Sending again cannot mend a batch that is wrong here too.
@@ -78,6 +84,9 @@ func (f *File) writeWhole(batch vfs.Batch) (attr vfs.Attr, err error) {
 func (f *File) writeOnce(try attempt, batch vfs.Batch) (attr vfs.Attr, err error) {
 	counters := &f.fs.counters
 	args := crfsproto.Write{ID: f.id, Careful: try.repeated, Runs: batch.Runs, PayloadBytes: len(batch.Data)}
+	if try.terms.Features.Has(crfsproto.WriteTimes) {
+		args.Time = batch.Time
+	}
 	if try.goesDirect(len(batch.Data)) {
 		if attr, err = try.place(args, batch.Data); !errors.Is(err, crfsproto.ErrNoLease) {
 			count(&counters.directWriteBytes, len(batch.Data), err)
@@ -90,10 +99,17 @@ func (f *File) writeOnce(try attempt, batch vfs.Batch) (attr vfs.Attr, err error
 	return attr, err
 }
 
-func (f *File) Read(into []byte, offset int64) (total int, err error) {
+func (f *File) Read(into []byte, offset int64) (int, error) { return f.read(f.fs.run, into, offset) }
+
+// TryRead implements vfs.Deferrer.
+func (f *File) TryRead(into []byte, offset int64) (int, error) {
+	return f.read(f.fs.replay, into, offset)
+}
+
+func (f *File) read(run runner, into []byte, offset int64) (total int, err error) {
 	for err = f.usable(); err == nil && total < len(into); {
 		step, filled := into[total:min(len(into), total+f.fs.maxTransferBytes())], 0
-		err = f.run(false, func(try attempt) (err error) {
+		err = f.runBy(run, false, func(try attempt) (err error) {
 			filled, err = f.readStep(try, step, offset+int64(total))
 			return err
 		})

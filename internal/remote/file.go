@@ -30,8 +30,9 @@ type File struct {
 }
 
 var (
-	_ vfs.File   = (*File)(nil)
-	_ vfs.Locker = (*File)(nil)
+	_ vfs.File     = (*File)(nil)
+	_ vfs.Locker   = (*File)(nil)
+	_ vfs.Deferrer = (*File)(nil)
 )
 
 // openTable is what the session has open.
@@ -130,12 +131,21 @@ func (f *File) Close(outcome vfs.Outcome) error {
 		if f.failure() != nil {
 			args.Outcome = vfs.Incomplete
 		}
-		return try.send(ctx, stamp{}, &call{proc: crfsproto.ProcClose, args: &args})
+		return try.send(ctx, stamp{}, try.closeCall(args))
 	}))
 	if f.oweClose(err, args.Outcome); err != nil {
 		return err
 	}
 	return f.failure()
+}
+
+// closeCall leaves out what this server cannot record. To call the file
+// incomplete instead would keep a restarted job's log out of every snapshot.
+func (at *attachment) closeCall(args crfsproto.Close) *call {
+	if args.Outcome == vfs.Killed && !at.terms.Features.Has(crfsproto.KilledWriters) {
+		args.Outcome = vfs.Complete
+	}
+	return &call{proc: crfsproto.ProcClose, args: &args}
 }
 
 func (f *File) lose(why error) { f.lost.CompareAndSwap(nil, &why) }
@@ -161,10 +171,14 @@ func (f *File) usable() error {
 // run is FS.run for an exchange that needs the file. Any try may be the first
 // in a session that lacks it.
 func (f *File) run(changes bool, exchange func(attempt) error) error {
+	return f.runBy(f.fs.run, changes, exchange)
+}
+
+func (f *File) runBy(run runner, changes bool, exchange func(attempt) error) error {
 	if err := f.usable(); err != nil {
 		return err
 	}
-	return f.fs.run(context.Background(), changes, func(try attempt) error {
+	return run(context.Background(), changes, func(try attempt) error {
 		if err := f.usable(); err != nil {
 			return err
 		}

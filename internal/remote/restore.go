@@ -119,7 +119,7 @@ func interrupts(err error) bool {
 func (fs *FS) payDebts(ctx context.Context, at *attachment) error {
 	var debts []call
 	for _, owed := range fs.opens.owed {
-		debts = append(debts, call{proc: crfsproto.ProcClose, args: &owed})
+		debts = append(debts, *at.closeCall(owed))
 	}
 	for _, lock := range fs.locks.corrections() {
 		debts = append(debts, call{proc: crfsproto.ProcSetLock, args: &lock})

@@ -30,6 +30,9 @@ func (r Run) End() int64 { return r.Offset + int64(r.Length) }
 type Batch struct {
 	Runs []Run
 	Data []byte
+	// Time is when the last of the writes was made, or 0 for now. A source that
+	// can gives it to the file, in place of the time of arrival.
+	Time Time
 }
 
 // Sum returns the CRC32C of data.

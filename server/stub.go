@@ -1,0 +1,2 @@
+package server
+func (s *Server) Health() error { return nil }
