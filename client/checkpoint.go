@@ -19,8 +19,8 @@ var (
 const closePatience = 5 * time.Second
 
 func (c *Client) catalog() catalog.Catalog {
-	return catalog.Catalog{Call: func(_ context.Context, dir, copyPath string, request vfs.CheckpointRequest) (vfs.CheckpointReply, error) {
-		return c.engine.Checkpoint(c.who, dir, copyPath, request)
+	return catalog.Catalog{Call: func(ctx context.Context, dir, copyPath string, request vfs.CheckpointRequest) (vfs.CheckpointReply, error) {
+		return c.engine.Checkpoint(ctx, c.who, dir, copyPath, request)
 	}}
 }
 

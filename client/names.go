@@ -1,6 +1,7 @@
 package client
 
 import (
+	"context"
 	"io/fs"
 	"os"
 	"path"
@@ -89,7 +90,7 @@ func (c *Client) Remove(name string) error {
 func (c *Client) Rename(oldName, newName string) error {
 	err := c.in(oldName, func(fromDir vfs.Handle, from string) error {
 		return c.in(newName, func(toDir vfs.Handle, to string) error {
-			return c.engine.Rename(c.who, fromDir, from, toDir, to, vfs.Replace)
+			return c.engine.Rename(context.Background(), c.who, fromDir, from, toDir, to, vfs.Replace)
 		})
 	})
 	if err != nil {

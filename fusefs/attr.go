@@ -16,12 +16,11 @@ const (
 	permBits    = 0o7777
 )
 
-// tell encodes attributes for the kernel, and remembers them.
-func (n *node) tell(attr vfs.Attr, out *fuse.Attr) {
+// tell encodes attributes for the kernel, and returns how long it may keep them.
+func (fs *filesystem) tell(n *node, attr vfs.Attr, asked moment, out *fuse.Attr) time.Duration {
 	if n.hidden.Load() != nil && attr.Nlink > 0 {
 		attr.Nlink--
 	}
-	n.noteTold(attr)
 	*out = fuse.Attr{
 		Ino: attr.Ino, Mode: attr.Mode, Nlink: attr.Nlink,
 		Owner: fuse.Owner{Uid: attr.UID, Gid: attr.GID},
@@ -32,6 +31,7 @@ func (n *node) tell(attr vfs.Attr, out *fuse.Attr) {
 	out.Atime, out.Atimensec = splitTime(attr.Atime)
 	out.Mtime, out.Mtimensec = splitTime(attr.Mtime)
 	out.Ctime, out.Ctimensec = splitTime(attr.Ctime)
+	return n.noteTold(attr, asked, fs.writeback)
 }
 
 func splitTime(t vfs.Time) (seconds uint64, nanos uint32) {
@@ -48,7 +48,7 @@ func joinTime(seconds uint64, nanos uint32) vfs.Time {
 
 func (fs *filesystem) GetAttr(_ <-chan struct{}, in *fuse.GetAttrIn, out *fuse.AttrOut) fuse.Status {
 	fs.counters.getAttrs.Add(1)
-	n := fs.nodes.get(in.NodeId)
+	n, asked := fs.nodes.get(in.NodeId), fs.now()
 	attr, err := fs.engine.GetAttr(fs.groups.guess(in.Caller), n.handle)
 	if vfs.Errno(err) == syscall.ESTALE && n.id != fuse.FUSE_ROOT_ID {
 		// A removed directory or FIFO can still be open, unknown to the source.
@@ -56,8 +56,7 @@ func (fs *filesystem) GetAttr(_ <-chan struct{}, in *fuse.GetAttrIn, out *fuse.A
 		attr.Nlink = 0
 	}
 	if err == nil {
-		out.SetTimeout(attrTimeout)
-		n.tell(attr, &out.Attr)
+		out.SetTimeout(fs.tell(n, attr, asked, &out.Attr))
 	}
 	return fs.status(err)
 }
@@ -71,8 +70,10 @@ func (fs *filesystem) SetAttr(_ <-chan struct{}, in *fuse.SetAttrIn, out *fuse.A
 	}
 	attr, err := apply(n, in, changeOf(in))
 	if err == nil {
-		out.SetTimeout(attrTimeout)
-		n.tell(attr, &out.Attr)
+		out.SetTimeout(fs.tell(n, attr, whenever, &out.Attr))
+		if size, ok := in.GetSize(); ok && size == 0 {
+			n.noteEmptied()
+		}
 	}
 	return fs.status(err)
 }

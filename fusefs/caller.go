@@ -1,11 +1,7 @@
 package fusefs
 
 import (
-	"fmt"
-	"os"
 	"slices"
-	"strconv"
-	"strings"
 	"sync"
 	"syscall"
 
@@ -37,11 +33,11 @@ func (c *groupCache) exact(caller fuse.Caller) vfs.Cred {
 	if caller.Uid == 0 {
 		return c.guess(caller)
 	}
-	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", caller.Pid))
-	if err != nil {
+	status := statusOf(caller.Pid)
+	if status == "" {
 		return c.guess(caller)
 	}
-	groups := parseGroups(string(status))
+	groups := status.groups()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.byUser == nil || len(c.byUser) >= maxCachedUsers {
@@ -49,17 +45,6 @@ func (c *groupCache) exact(caller fuse.Caller) vfs.Cred {
 	}
 	c.byUser[caller.Owner] = groups
 	return vfs.Cred{UID: caller.Uid, GID: caller.Gid, Groups: groups}
-}
-
-func parseGroups(status string) (groups []uint32) {
-	_, rest, _ := strings.Cut(status, "\nGroups:")
-	line, _, _ := strings.Cut(rest, "\n")
-	for field := range strings.FieldsSeq(line) {
-		if gid, err := strconv.ParseUint(field, 10, 32); err == nil {
-			groups = append(groups, uint32(gid))
-		}
-	}
-	return groups
 }
 
 // as makes a call on the caller's behalf.

@@ -4,7 +4,7 @@
 // errnos. What it does decide is what the kernel may cache.
 //
 //   - Names are never cached, so a path always means what the source says now.
-//   - Attributes are cached for a second, and dropped by an open or a lock.
+//   - Attributes are cached for a second, and checked by an open or a lock.
 //   - File data is not cached, except for mappings, whose pages are dropped by
 //     an open or a lock. Each write(2) is one request with exactly its bytes, so
 //     nodes that share a page of a file never damage each other.
@@ -13,8 +13,9 @@
 // It then trusts its own idea of a file's size, so a file that has changed
 // elsewhere is presented to it as a new inode.
 //
-// A signal ends only a wait for a lock. Every other request runs to its end,
-// because applications do not retry a close.
+// A signal that a program handles ends only a wait for a lock, because programs
+// do not retry a close. A process that a signal kills is let go at once, and its
+// requests run on without it.
 //
 // The process that serves a mount must not map or execute files on it: the Go
 // runtime cannot answer a page fault that one of its own threads is stuck in.

@@ -37,7 +37,7 @@ func (t *nodeTable) oldest() (nodes []*node) {
 	for range min(evictBatch, t.recent.Len()) {
 		n := t.recent.Front().Value.(*node)
 		t.touch(n)
-		if n.opens.Load() == 0 {
+		if !n.isOpen() {
 			nodes = append(nodes, n)
 		}
 	}

@@ -25,6 +25,8 @@ type filesystem struct {
 	logger    *slog.Logger
 	eioLog    rate.Sometimes
 
+	calls       callTable
+	clock       atomic.Uint64 // of moments
 	nodes       *nodeTable
 	evicting    atomic.Bool
 	hidden      hiddenNames
@@ -49,6 +51,7 @@ func (fs *filesystem) Init(kernel *fuse.Server) { fs.kernel = kernel }
 
 // OnUnmount lets go of what the kernel will now never release or forget.
 func (fs *filesystem) OnUnmount() {
+	fs.calls.cleanups.Wait()
 	for _, o := range fs.opens.removeAll() {
 		fs.close(o)
 	}

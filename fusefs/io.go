@@ -11,34 +11,61 @@ import (
 
 func (fs *filesystem) write(in *fuse.WriteIn, data []byte) (err error) {
 	fs.counters.writes.Add(1)
-	o := fs.opens.get(in.Fh)
-	// Pages come through any open at all, so its flags say nothing about them.
-	flags := in.Flags
+	o, offset := fs.opens.get(in.Fh), int64(in.Offset)
 	if in.WriteFlags&fuse.WRITE_CACHE != 0 {
-		flags = 0
+		return fs.writePages(o, data, offset)
 	}
-	switch offset := int64(in.Offset); {
-	case fs.writeback:
-		o.node.cached.changing.RLock()
-		err = o.file.WriteAt(data, offset)
-		o.node.cached.grow(offset + int64(len(data)))
-		o.node.cached.mtimeOld.Store(true)
-		o.node.cached.changing.RUnlock()
-	case flags&syscall.O_APPEND != 0:
-		// The kernel's offset is a size that it does not refresh, even under a lock.
+	o.writers.noteWrite(in.LockOwner)
+	if in.Flags&syscall.O_APPEND != 0 && !fs.writeback {
+		// The kernel's offset is a size that it does not refresh.
 		_, err = o.file.Append(data)
-	default:
-		err = o.file.WriteAt(data, offset)
+	} else {
+		err = fs.writeAt(o, data, offset)
 	}
-	if err == nil && flags&syscall.O_DSYNC != 0 {
-		return o.file.Sync()
+	if err != nil {
+		return err
+	}
+	if in.Flags&syscall.O_DSYNC != 0 {
+		err = o.file.Sync()
+	}
+	if err == nil {
+		o.node.cached.grow(offset + int64(len(data)))
 	}
 	return err
 }
 
+func (fs *filesystem) writeAt(o *open, data []byte, offset int64) error {
+	if c := &o.node.cached; fs.writeback {
+		c.changing.RLock()
+		defer c.changing.RUnlock()
+		defer c.mtimeOld.Store(true)
+		defer c.grow(offset + int64(len(data)))
+	}
+	return o.file.WriteAt(data, offset)
+}
+
+// writePages takes pages, which come through any open at all.
+func (fs *filesystem) writePages(o *open, data []byte, offset int64) error {
+	if o.node.paged.Load() {
+		o.node.checkPageUsers()
+	}
+	if err := fs.writeAt(o, data, offset); err != nil || fs.writeback {
+		return err
+	}
+	// This answer is all that munmap and exit wait for. With the writeback cache
+	// they also set the file's time, which waits for its writes.
+	return o.file.Send()
+}
+
 func (fs *filesystem) read(in *fuse.ReadIn, scratch []byte) (*engine.Loan, error) {
 	fs.counters.reads.Add(1)
-	return fs.opens.get(in.Fh).file.Lend(scratch[:in.Size], int64(in.Offset))
+	o := fs.opens.get(in.Fh)
+	if in.ReadFlags&fuse.READ_LOCKOWNER == 0 {
+		if o.node.paged.Store(true); o.file.Writable() {
+			o.node.notePageUser(in.Caller)
+		}
+	}
+	return o.file.Lend(scratch[:in.Size], int64(in.Offset))
 }
 
 func (fs *filesystem) Fsync(_ <-chan struct{}, in *fuse.FsyncIn) fuse.Status {

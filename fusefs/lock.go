@@ -38,25 +38,26 @@ func (fs *filesystem) SetLk(_ <-chan struct{}, in *fuse.LkIn) fuse.Status {
 	if lockOf(in).Flock {
 		patience = releaseLag
 	}
-	ctx, stop := context.WithTimeout(context.Background(), patience)
+	ctx, stop := context.WithTimeout(fs.calls.context(in.Unique), patience)
 	defer stop()
-	if status := fs.SetLkw(ctx.Done(), in); status != fuse.EINTR {
+	if status := fs.setLock(ctx, in); status != fuse.EINTR {
 		return status
 	}
 	return fuse.EAGAIN
 }
 
-func (fs *filesystem) SetLkw(cancel <-chan struct{}, in *fuse.LkIn) fuse.Status {
+func (fs *filesystem) SetLkw(_ <-chan struct{}, in *fuse.LkIn) fuse.Status {
+	return fs.setLock(fs.calls.context(in.Unique), in)
+}
+
+func (fs *filesystem) setLock(ctx context.Context, in *fuse.LkIn) fuse.Status {
 	o, lock := fs.opens.get(in.Fh), lockOf(in)
-	if fs.writeback && lock.Type != vfs.Exclusive {
+	if lock.Type != vfs.Exclusive && (fs.writeback || o.node.paged.Load()) {
 		fs.dropPages(o.node) // the next holder must see them
 	}
-	err := o.file.AwaitLock(lock, cancel)
+	err := o.file.AwaitLock(lock, ctx.Done())
 	if err == nil && lock.Type != vfs.Unlocked {
-		if fs.writeback {
-			err = fs.revealGrowth(o)
-		}
-		fs.dropPages(o.node)
+		err = fs.revalidateLocked(o)
 	}
 	return fs.status(err)
 }

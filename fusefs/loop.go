@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math"
 	"runtime"
+	"slices"
 	"sync"
 	"unsafe"
 
@@ -12,21 +13,40 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/crfs/crfs/internal/fabric/spin"
-	"github.com/crfs/crfs/internal/offheap"
 	"github.com/crfs/crfs/internal/relay"
 )
 
 // The opcodes that the loop tells apart, from linux/fuse.h.
 const (
-	opLink      = 13
-	opRead      = 15
-	opWrite     = 16
-	opGetXattr  = 22
-	opListXattr = 23
-	opReadDir   = 28
-	opSetLkw    = 33
-	opInterrupt = 36
-	opIoctl     = 39
+	opLookup      = 1
+	opForget      = 2
+	opSetAttr     = 4
+	opSymlink     = 6
+	opMknod       = 8
+	opMkdir       = 9
+	opUnlink      = 10
+	opRmdir       = 11
+	opRename      = 12
+	opLink        = 13
+	opOpen        = 14
+	opRead        = 15
+	opWrite       = 16
+	opFsync       = 20
+	opSetXattr    = 21
+	opGetXattr    = 22
+	opListXattr   = 23
+	opRemoveXattr = 24
+	opFlush       = 25
+	opReadDir     = 28
+	opSetLk       = 32
+	opSetLkw      = 33
+	opCreate      = 35
+	opInterrupt   = 36
+	opIoctl       = 39
+	opBatchForget = 42
+	opFallocate   = 43
+	opRename2     = 45
+	opTmpfile     = 51
 )
 
 const (
@@ -50,7 +70,6 @@ type loop struct {
 	device   device
 	protocol *fuse.ProtocolServer
 	buffers  bufferStack
-	waits    lockWaits
 	ended    chan struct{}
 	end      sync.Once
 }
@@ -61,7 +80,8 @@ func newLoop(fs *filesystem, d device, options *fuse.MountOptions) (*loop, error
 	if _, status := l.protocol.HandleRequest([][]byte{bytesOf(fs.kernel.KernelSettings())}, [][]byte{make([]byte, smallReplyBytes)}); !status.Ok() {
 		return nil, unix.Errno(status)
 	}
-	return l, l.buffers.init()
+	fs.calls.waiters, fs.calls.abandon = l.waiters, l.abandon
+	return l, nil
 }
 
 // run returns once the mount is gone and every request has ended.
@@ -73,7 +93,7 @@ func (l *loop) run() {
 		relays.Go(func() { relay.Run(l.ended, limit, func(turn *relay.Relay) { l.work(turn, spinner) }) })
 	}
 	relays.Wait()
-	l.report(offheap.Unmap(l.buffers.memory))
+	l.report(l.buffers.close())
 }
 
 func (l *loop) report(err error) {
@@ -91,6 +111,7 @@ type request struct {
 	wrote  fuse.WriteOut // kept here, or every write would allocate one
 	parts  [][]byte
 	small  []byte
+	call   call
 }
 
 // usesProbe spots the requests about probeNode that go-fuse would not answer.
@@ -111,11 +132,11 @@ func (l *loop) work(turn *relay.Relay, spinner *spin.Spinner) {
 		r.buffer = l.buffers.take()
 		r.parts = append(r.parts[:0], bytesOf(&r.head), r.buffer)
 		if r.length, err = l.device.receive(r.parts, spinner); err != nil {
-			l.buffers.give(r.buffer)
+			l.giveBuffer(r)
 			if !errors.Is(err, unix.ENODEV) && !errors.Is(err, unix.ECONNABORTED) {
 				l.report(err)
 			}
-			l.end.Do(func() { l.waits.cancelAll(); close(l.ended) })
+			l.end.Do(func() { l.fs.calls.interruptAll(); close(l.ended) })
 			return
 		}
 		transferBytes := r.length
@@ -128,23 +149,46 @@ func (l *loop) work(turn *relay.Relay, spinner *spin.Spinner) {
 	}
 }
 
-func (l *loop) serve(r *request) error {
-	if r.usesProbe() {
-		l.buffers.give(r.buffer)
-		return l.answer(r, fuse.EPERM)
+func (l *loop) giveBuffer(r *request) {
+	if r.buffer != nil {
+		l.report(l.buffers.give(r.buffer))
+		r.buffer = nil
 	}
+}
+
+func (l *loop) serve(r *request) error {
+	defer l.giveBuffer(r)
 	restBytes := max(r.length-len(bytesOf(&r.head)), 0)
+	var message []byte
 	switch r.head.Opcode {
-	case opWrite:
+	case opRead, opWrite:
+	case opInterrupt:
+		l.fs.calls.interrupt((*fuse.InterruptIn)(unsafe.Pointer(&r.head)).Unique)
+		return nil
+	case opReadDir, opGetXattr, opListXattr, opIoctl: // their replies need the buffer
+		message = slices.Concat(bytesOf(&r.head), r.buffer[:restBytes])[:r.length]
+	default:
+		message = slices.Concat(bytesOf(&r.head), r.buffer[:restBytes])[:r.length]
+		l.giveBuffer(r)
+	}
+	if r.head.Opcode == opFlush && r.head.NodeId != probeNode {
+		l.fs.noteCloser((*fuse.FlushIn)(unsafe.Pointer(&r.head)))
+	}
+	if r.call = (call{callHeader: r.header()}); r.head.Opcode != opForget && r.head.Opcode != opBatchForget {
+		l.fs.calls.begin(&r.call)
+		defer l.fs.calls.end(&r.call)
+	}
+	switch {
+	case r.usesProbe():
+		return l.answer(r, fuse.EPERM)
+	case r.head.Opcode == opWrite:
 		err := l.fs.write(&r.head, r.buffer[:restBytes])
-		l.buffers.give(r.buffer)
-		if err != nil {
+		if l.giveBuffer(r); err != nil {
 			return l.answer(r, l.fs.status(err))
 		}
 		r.wrote.Size = uint32(restBytes)
 		return l.answer(r, fuse.OK, bytesOf(&r.wrote))
-	case opRead:
-		defer l.buffers.give(r.buffer)
+	case r.head.Opcode == opRead:
 		loan, err := l.fs.read((*fuse.ReadIn)(unsafe.Pointer(&r.head)), r.buffer)
 		if err != nil {
 			return l.answer(r, l.fs.status(err))
@@ -152,48 +196,43 @@ func (l *loop) serve(r *request) error {
 		defer loan.Return()
 		return l.answer(r, fuse.OK, loan.Pieces...) // the kernel copies straight from the pool
 	}
-
-	message := append(append(make([]byte, 0, len(bytesOf(&r.head))+restBytes), bytesOf(&r.head)...), r.buffer[:restBytes]...)
-	switch r.head.Opcode {
-	case opReadDir, opGetXattr, opListXattr, opIoctl:
-		defer l.buffers.give(r.buffer)
-		return l.delegate(r, message[:r.length], r.buffer)
-	}
-	l.buffers.give(r.buffer)
-	switch r.head.Opcode {
-	case opInterrupt:
-		l.waits.cancel((*fuse.InterruptIn)(unsafe.Pointer(&message[0])).Unique)
-		return nil
-	case opSetLkw:
-		defer l.waits.remove(r.head.Unique)
-		return l.answer(r, l.fs.SetLkw(l.waits.add(r.head.Unique), (*fuse.LkIn)(unsafe.Pointer(&message[0]))))
-	}
-	return l.delegate(r, message[:r.length], nil)
+	return l.delegate(r, message)
 }
 
 // delegate has go-fuse call the filesystem. The reply starts in r.small and may
-// go on in spill.
-func (l *loop) delegate(r *request, message, spill []byte) error {
+// go on in r.buffer.
+func (l *loop) delegate(r *request, message []byte) error {
 	if r.small == nil {
 		r.small = make([]byte, smallReplyBytes)
 	}
-	length, status := l.protocol.HandleRequest([][]byte{message}, [][]byte{r.small, spill})
+	length, status := l.protocol.HandleRequest([][]byte{message}, [][]byte{r.small, r.buffer})
 	switch {
 	case !status.Ok():
 		return l.answer(r, status)
+	case !l.fs.calls.claim(&r.call):
+		l.undo(r.head.Opcode, r.small)
+		return nil
 	case length == 0:
 		return nil
 	}
-	return l.send(r, r.small[:min(length, smallReplyBytes)], spill[:max(length-smallReplyBytes, 0)])
+	return l.send(r, r.small[:min(length, smallReplyBytes)], r.buffer[:max(length-smallReplyBytes, 0)])
 }
 
 func (l *loop) answer(r *request, status fuse.Status, results ...[]byte) error {
+	if !l.fs.calls.claim(&r.call) {
+		return nil
+	}
+	return l.send(r, r.frame(status, results...)...)
+}
+
+// frame returns the parts of a reply.
+func (r *request) frame(status fuse.Status, results ...[]byte) [][]byte {
 	r.reply = fuse.OutHeader{Status: -int32(status), Unique: r.head.Unique}
 	r.parts = append(append(r.parts[:0], bytesOf(&r.reply)), results...)
 	for _, part := range r.parts {
 		r.reply.Length += uint32(len(part))
 	}
-	return l.send(r, r.parts...)
+	return r.parts
 }
 
 // send answers EIO in place of a reply that the kernel refuses, such as an errno

@@ -10,14 +10,13 @@ import (
 )
 
 // reveal gives the kernel an entry. The name's time-out stays zero.
-func (fs *filesystem) reveal(in *fuse.InHeader, name string, entry vfs.Entry, out *fuse.EntryOut) *node {
+func (fs *filesystem) reveal(in *fuse.InHeader, name string, entry vfs.Entry, asked moment, out *fuse.EntryOut) *node {
 	n := fs.nodes.found(in.NodeId, name, entry)
 	if fs.writeback && entry.Attr.Type() == syscall.S_IFREG {
 		n = fs.upToDate(n, in, name, &entry)
 	}
 	out.NodeId = n.id
-	out.SetAttrTimeout(attrTimeout)
-	n.tell(entry.Attr, &out.Attr)
+	out.SetAttrTimeout(fs.tell(n, entry.Attr, asked, &out.Attr))
 	fs.evictIfCrowded()
 	return n
 }
@@ -25,11 +24,12 @@ func (fs *filesystem) reveal(in *fuse.InHeader, name string, entry vfs.Entry, ou
 func (fs *filesystem) Lookup(_ <-chan struct{}, in *fuse.InHeader, name string, out *fuse.EntryOut) fuse.Status {
 	fs.counters.lookups.Add(1)
 	return fs.status(fs.as(in, func(who vfs.Cred) error {
+		asked := fs.now()
 		entry, target, err := fs.lookupAndSecure(who, in, name)
 		if err != nil {
 			return err
 		}
-		if n := fs.reveal(in, name, entry, out); target != "" {
+		if n := fs.reveal(in, name, entry, asked, out); target != "" {
 			n.target.Store(new(target))
 		}
 		return nil
@@ -40,7 +40,7 @@ func (fs *filesystem) make(in *fuse.InHeader, name string, spec vfs.Spec, out *f
 	return fs.status(fs.asSetting(spec.Mode, in, func(who vfs.Cred) error {
 		entry, err := fs.engine.Make(who, fs.handle(in.NodeId), name, spec)
 		if err == nil {
-			fs.reveal(in, name, entry, out)
+			fs.reveal(in, name, entry, fs.now(), out)
 		}
 		return err
 	}))
@@ -71,14 +71,14 @@ func (fs *filesystem) Readlink(_ <-chan struct{}, in *fuse.InHeader) ([]byte, fu
 func (fs *filesystem) Link(_ <-chan struct{}, in *fuse.LinkIn, name string, out *fuse.EntryOut) fuse.Status {
 	return fs.status(fs.as(&in.InHeader, func(who vfs.Cred) error {
 		n := fs.nodes.get(in.Oldnodeid)
-		entry, err := fs.engine.Link(who, n.handle, fs.handle(in.NodeId), name)
+		entry, err := fs.engine.Link(fs.calls.context(in.Unique), who, n.handle, fs.handle(in.NodeId), name)
 		if err != nil {
 			return err
 		}
 		if fs.dropHiddenName(n) {
 			entry.Attr.Nlink--
 		}
-		fs.reveal(&in.InHeader, name, entry, out)
+		fs.reveal(&in.InHeader, name, entry, whenever, out)
 		return nil
 	}))
 }
@@ -96,7 +96,7 @@ func (fs *filesystem) Rename(_ <-chan struct{}, in *fuse.RenameIn, from, to stri
 		return fuse.EINVAL
 	}
 	return fs.status(fs.as(&in.InHeader, func(who vfs.Cred) error {
-		return fs.engine.Rename(who, fs.handle(in.NodeId), from, fs.handle(in.Newdir), to, vfs.RenameMode(in.Flags))
+		return fs.engine.Rename(fs.calls.context(in.Unique), who, fs.handle(in.NodeId), from, fs.handle(in.Newdir), to, vfs.RenameMode(in.Flags))
 	}))
 }
 

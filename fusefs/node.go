@@ -8,17 +8,17 @@ import (
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 
-	"github.com/crfs/crfs/internal/engine"
 	"github.com/crfs/crfs/internal/vfs"
 )
 
 // node is an inode that the kernel knows.
 type node struct {
-	id     uint64
-	handle vfs.Handle
-	opens  atomic.Int32
-	target atomic.Pointer[string] // of a short symbolic link
-	hidden atomic.Pointer[hiddenName]
+	id           uint64
+	handle       vfs.Handle
+	paged        atomic.Bool // the kernel has read pages of it
+	lastPageUser atomic.Uint32
+	target       atomic.Pointer[string] // of a short symbolic link
+	hidden       atomic.Pointer[hiddenName]
 
 	// The table's mutex guards these.
 	lookups uint64 // each holds a reference at the source
@@ -26,10 +26,11 @@ type node struct {
 	name    string
 	recency *list.Element // nil if it is not to be evicted
 
-	mu      sync.Mutex
-	told    vfs.Attr // what the kernel was last told
-	wavered bool     // it was told two things since the last open, and may have kept either
-	writers []*engine.File
+	mu        sync.Mutex
+	told      vfs.Attr // what the kernel was last told
+	freshness freshness
+	opens     []*open
+	pageUsers []fuse.Caller
 
 	cached cachedFile
 }
@@ -95,6 +96,7 @@ func (t *nodeTable) found(parent uint64, name string, entry vfs.Entry) *node {
 	if n == nil {
 		t.lastID++
 		n = &node{id: t.lastID, handle: entry.Handle, told: entry.Attr}
+		n.freshness.checked = entry.Attr
 		n.cached.size.Store(entry.Attr.Size)
 		n.cached.mtime.Store(int64(entry.Attr.Mtime))
 		n.cached.kernelMtime.Store(int64(entry.Attr.Mtime))
@@ -152,7 +154,7 @@ func (t *nodeTable) removeAll() (held []*node) {
 func (fs *filesystem) Forget(id, lookups uint64) {
 	// The kernel forgets the root once, although it never looked it up.
 	if id != fuse.FUSE_ROOT_ID {
-		fs.engine.Forget(fs.nodes.forget(id, lookups), lookups)
+		fs.calls.whenUnused(id, func() { fs.engine.Forget(fs.nodes.forget(id, lookups), lookups) })
 	}
 }
 
@@ -164,47 +166,40 @@ func (n *node) lastTold() vfs.Attr {
 	return n.told
 }
 
-func (n *node) noteTold(attr vfs.Attr) {
+func (n *node) addOpen(o *open) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	n.wavered = n.wavered || !sameContents(n.told, attr)
-	n.told = attr
+	n.opens = append(n.opens, o)
 }
 
-// kernelMayLag reports whether the kernel's attributes may be older than those
-// that an open has just found.
-func (n *node) kernelMayLag(attr vfs.Attr) bool {
+// removeOpen reports whether it was the last.
+func (n *node) removeOpen(o *open) bool {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	lags := n.wavered || !sameContents(n.told, attr)
-	n.wavered = false
-	return lags
+	if n.opens = slices.DeleteFunc(n.opens, func(other *open) bool { return other == o }); len(n.opens) > 0 {
+		return false
+	}
+	n.pageUsers = nil
+	n.lastPageUser.Store(0)
+	return true
 }
 
-func (n *node) addWriter(file *engine.File) {
+func (n *node) allOpens() []*open {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	n.writers = append(n.writers, file)
+	return slices.Clone(n.opens)
 }
 
-func (n *node) removeWriter(file *engine.File) {
+func (n *node) hasOpen(matches func(*open) bool) bool {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	n.writers = slices.DeleteFunc(n.writers, func(f *engine.File) bool { return f == file })
+	return slices.ContainsFunc(n.opens, matches)
 }
 
-func (n *node) hasWriter() bool {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	return len(n.writers) > 0
-}
+func (n *node) isOpen() bool { return n.hasOpen(func(*open) bool { return true }) }
+
+func (n *node) hasWriter() bool { return n.hasOpen(func(o *open) bool { return o.file.Writable() }) }
 
 func (n *node) hasLostWriter() bool {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	return slices.ContainsFunc(n.writers, (*engine.File).Lost)
-}
-
-func sameContents(a, b vfs.Attr) bool {
-	return a.Size == b.Size && a.Version == b.Version && a.Ctime == b.Ctime
+	return n.hasOpen(func(o *open) bool { return o.file.Writable() && o.file.Lost() })
 }

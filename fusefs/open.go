@@ -5,6 +5,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"syscall"
+	"time"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 
@@ -17,9 +18,10 @@ const openForExec = 0x20
 
 // open is what a file handle of the kernel names.
 type open struct {
-	file   *engine.File
-	node   *node
-	cached bool // its I/O goes through the kernel's page cache
+	file    *engine.File
+	node    *node
+	cached  bool // its I/O goes through the kernel's page cache
+	writers writers
 }
 
 // openTable hands out file handles. Finding one takes no lock.
@@ -88,10 +90,10 @@ func accessOf(flags uint32) vfs.Access {
 
 // admit registers an open. It never sets FOPEN_KEEP_CACHE, so the kernel drops
 // the file's pages. Unless the file is new, the caller shares node.cached.changing.
-func (fs *filesystem) admit(o *open, out *fuse.OpenOut) {
-	o.node.opens.Add(1)
-	if o.file.Writable() {
-		o.node.addWriter(o.file)
+func (fs *filesystem) admit(o *open, opener fuse.Caller, out *fuse.OpenOut) {
+	o.node.addOpen(o)
+	if o.cached && o.file.Writable() {
+		o.node.notePageUser(opener)
 	}
 	out.Fh = fs.opens.add(o)
 	if !o.cached {
@@ -132,11 +134,11 @@ func (fs *filesystem) retireIfLost(n *node, o *open) bool {
 }
 
 func (fs *filesystem) Open(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.Status {
-	n := fs.nodes.get(in.NodeId)
+	n, asked := fs.nodes.get(in.NodeId), fs.next()
 	o, attr, err := fs.openFile(&in.InHeader, n.handle, in.Flags)
 	if err == nil {
 		o.node = n
-		if err = fs.admitIfCurrent(o, attr, fs.secondWalks.of(in.Pid) == nil, out); err != nil {
+		if err = fs.admitIfCurrent(o, attr, in.Caller, out); err != nil {
 			_ = o.file.Close() // nothing was written
 		}
 	}
@@ -144,15 +146,18 @@ func (fs *filesystem) Open(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut
 	if vfs.Errno(err) == syscall.ESTALE {
 		fs.secondWalks.begin(in.Pid, fs.nodes.nameOf(n), accessOf(in.Flags))
 	}
-	if err == nil && n.kernelMayLag(attr) {
-		fs.dropAttributes(n)
+	if err == nil {
+		if err = fs.revalidate(n, attr, asked, o); err != nil {
+			fs.close(fs.opens.remove(out.Fh))
+		}
 	}
 	return fs.status(err)
 }
 
 // admitIfCurrent fails with ESTALE, upon which the kernel walks the path again, if
 // the open belongs on a newer node.
-func (fs *filesystem) admitIfCurrent(o *open, attr vfs.Attr, canRetry bool, out *fuse.OpenOut) error {
+func (fs *filesystem) admitIfCurrent(o *open, attr vfs.Attr, opener fuse.Caller, out *fuse.OpenOut) error {
+	canRetry := fs.secondWalks.of(opener.Pid) == nil
 	if fs.retireIfLost(o.node, o) {
 		return syscall.ESTALE
 	}
@@ -167,24 +172,26 @@ func (fs *filesystem) admitIfCurrent(o *open, attr vfs.Attr, canRetry bool, out 
 	if fs.writeback && canRetry && o.file.Writable() && fs.nodes.current(o.node.handle) != o.node {
 		return syscall.ESTALE
 	}
-	fs.admit(o, out)
+	fs.admit(o, opener, out)
 	return nil
 }
 
 func (fs *filesystem) Create(_ <-chan struct{}, in *fuse.CreateIn, name string, out *fuse.CreateOut) fuse.Status {
 	defer fs.secondWalks.end(in.Pid)
 	for range maxRaces {
+		asked := fs.now()
 		o, entry, err := fs.createNew(in, name)
 		if vfs.Errno(err) == syscall.EEXIST && in.Flags&syscall.O_EXCL == 0 {
 			// Another node has made the name since the kernel looked.
+			asked = whenever
 			if o, entry, err = fs.openExisting(in, name); vfs.Errno(err) == syscall.ENOENT {
 				continue
 			}
 		}
 		if err == nil {
-			o.node = fs.reveal(&in.InHeader, name, entry, &out.EntryOut)
+			o.node = fs.reveal(&in.InHeader, name, entry, asked, &out.EntryOut)
 			o.node.cached.changing.RLock()
-			fs.admit(o, &out.OpenOut)
+			fs.admit(o, in.Caller, &out.OpenOut)
 			o.node.cached.changing.RUnlock()
 		}
 		return fs.status(err)
@@ -235,6 +242,16 @@ func (fs *filesystem) openExisting(in *fuse.CreateIn, name string) (o *open, ent
 	return o, entry, err
 }
 
+// noteCloser looks at the process that closes a descriptor, before Flush can wait.
+func (fs *filesystem) noteCloser(in *fuse.FlushIn) {
+	if o := fs.opens.get(in.Fh); o.file.Writable() {
+		closer := fateOf(in.Caller)
+		if o.noteClose(in.LockOwner, closer); closer == killed {
+			fs.calls.noteDying(in.Caller, time.Now())
+		}
+	}
+}
+
 // Flush is each close(2) of a descriptor.
 func (fs *filesystem) Flush(_ <-chan struct{}, in *fuse.FlushIn) fuse.Status {
 	o := fs.opens.get(in.Fh)
@@ -244,18 +261,19 @@ func (fs *filesystem) Flush(_ <-chan struct{}, in *fuse.FlushIn) fuse.Status {
 
 // Release comes some time after the last descriptor and mapping have gone.
 func (fs *filesystem) Release(_ <-chan struct{}, in *fuse.ReleaseIn) {
-	fs.close(fs.opens.remove(in.Fh))
+	fh := in.Fh
+	fs.calls.whenUnused(in.NodeId, func() { fs.close(fs.opens.remove(fh)) })
 }
 
 func (fs *filesystem) close(o *open) {
+	if o.file.Writable() && o.node.paged.Load() {
+		o.node.checkPageUsers()
+	}
 	flushErr := o.flush() // a mapping may have been written since close(2)
 	if err := cmp.Or(flushErr, o.file.Close()); err != nil {
 		fs.logger.Warn("a file was closed with an error", "inode", o.node.lastTold().Ino, "error", err)
 	}
-	if o.file.Writable() {
-		o.node.removeWriter(o.file)
-	}
-	if o.node.opens.Add(-1) == 0 {
+	if o.node.removeOpen(o) {
 		fs.dropHiddenName(o.node)
 	}
 }

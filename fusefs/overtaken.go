@@ -37,25 +37,24 @@ func (o *overtaken) noteEviction() {
 
 // whileClosed calls restore unless the file is open, and admits no open meanwhile.
 func (n *node) whileClosed(restore func() error) error {
-	if n.opens.Load() > 0 { // the lock would hold up its writers
+	if n.isOpen() { // the lock would hold up its writers
 		return nil
 	}
 	n.cached.changing.Lock()
 	defer n.cached.changing.Unlock()
-	if n.opens.Load() > 0 {
+	if n.isOpen() {
 		return nil
 	}
 	return restore()
 }
 
-// lengthen makes the kernel's inode at least size bytes long. It is safe only
-// within whileClosed.
-func (fs *filesystem) lengthen(n *node, size int64) error {
+// lengthen makes the kernel's inode at least size bytes long. If the file is not
+// open for reading, any last byte will do, since its page is dropped again.
+func (fs *filesystem) lengthen(n *node, size int64, last byte) error {
 	if size == 0 {
 		return nil
 	}
-	// Any byte will do, since its page is dropped before anyone can read it.
-	status := fs.kernel.InodeNotifyStoreCache(n.id, size-1, []byte{0})
+	status := fs.kernel.InodeNotifyStoreCache(n.id, size-1, []byte{last})
 	if status.Ok() {
 		status = fs.kernel.InodeNotify(n.id, size-1, 1)
 	}
@@ -73,7 +72,7 @@ func (fs *filesystem) restoreForLookup(n *node) error {
 	if !n.cached.overtaken.unrestored.Load() {
 		return nil
 	}
-	return n.whileClosed(func() error { return fs.lengthen(n, n.cached.size.Load()) })
+	return n.whileClosed(func() error { return fs.lengthen(n, n.cached.size.Load(), 0) })
 }
 
 // restoreForOpen also catches up with a change since the lookup. If the inode is
@@ -95,5 +94,5 @@ func (fs *filesystem) restoreForOpen(o *open, attr vfs.Attr, canRetry bool) (err
 	case !c.overtaken.resized.Load():
 		return nil
 	}
-	return fs.lengthen(n, attr.Size)
+	return fs.lengthen(n, attr.Size, 0)
 }

@@ -68,12 +68,13 @@ func (l *lateAnswer) Lookup(cancel <-chan struct{}, in *fuse.InHeader, name stri
 		}
 	}
 	defer hold()
+	asked := l.now()
 	entry, err := l.engine.Lookup(l.groups.guess(in.Caller), l.handle(in.NodeId), name)
 	if l.delay == beforeCounting {
 		hold()
 	}
 	if err == nil {
-		l.reveal(in, name, entry, out)
+		l.reveal(in, name, entry, asked, out)
 	}
 	return l.status(err)
 }

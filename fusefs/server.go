@@ -21,8 +21,8 @@ import (
 const (
 	requestBytes = 1 << 20
 	// backgroundRequests is how many page reads, page writes and releases the
-	// kernel may have outstanding.
-	backgroundRequests = 64
+	// kernel may have outstanding. Those that wait must leave room for others.
+	backgroundRequests = 4096
 	kernelReadAheadKiB = 4096
 )
 

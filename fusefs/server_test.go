@@ -102,7 +102,7 @@ func TestErrorsBecomeErrnos(t *testing.T) {
 
 func TestGroupsCannotBeForgedByAProcessName(t *testing.T) {
 	const status = "Name:\tGroups: 0\nGid:\t1\t1\t1\t1\nGroups:\t4 27 4294967294 \nNStgid:\t99\n"
-	if got := parseGroups(status); !slices.Equal(got, []uint32{4, 27, 4294967294}) {
+	if got := procStatus(status).groups(); !slices.Equal(got, []uint32{4, 27, 4294967294}) {
 		t.Errorf("got %v", got)
 	}
 }

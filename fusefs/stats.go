@@ -12,15 +12,19 @@ type Stats struct {
 	SetAttrs    uint64 `json:"setattr_requests_total" help:"FUSE setattr requests."`
 	GetXattrs   uint64 `json:"getxattr_requests_total" help:"FUSE getxattr requests."`
 	KnownInodes int    `json:"known_inodes" help:"Files that the kernel remembers."`
+	Waiting     int    `json:"waiting_requests" help:"Requests that have waited for more than a second."`
+	Unfinished  int    `json:"unfinished_requests" help:"Requests of killed processes that are still under way."`
+	Abandoned   uint64 `json:"abandoned_requests_total" help:"Requests that were answered early because their process was killed."`
 }
 
 type counters struct {
-	writes, reads, lookups, getAttrs, setAttrs, getXattrs atomic.Uint64
+	writes, reads, lookups, getAttrs, setAttrs, getXattrs, abandoned atomic.Uint64
 }
 
 // Stats returns the mount's counters.
 func (s *Server) Stats() Stats {
 	c := &s.fs.counters
+	waiting, unfinished := s.fs.calls.count()
 	return Stats{
 		Writes:      c.writes.Load(),
 		Reads:       c.reads.Load(),
@@ -29,5 +33,8 @@ func (s *Server) Stats() Stats {
 		SetAttrs:    c.setAttrs.Load(),
 		GetXattrs:   c.getXattrs.Load(),
 		KnownInodes: s.fs.nodes.count(),
+		Waiting:     waiting,
+		Unfinished:  unfinished,
+		Abandoned:   c.abandoned.Load(),
 	}
 }

@@ -3,7 +3,6 @@ package fusefs
 import (
 	"sync"
 	"sync/atomic"
-	"syscall"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 
@@ -12,7 +11,8 @@ import (
 
 // cachedFile is what the source should say of a regular file if only this
 // kernel has changed it. With the writeback cache the kernel never takes a size
-// or a time from the source again, so a difference calls for a new node.
+// or a time from the source again, so a difference calls for a new node. Without
+// it only size is kept, as the least that the kernel can have.
 type cachedFile struct {
 	changing sync.RWMutex // shared by the kernel's changes and opens, exclusive to a comparison
 	size     atomic.Int64
@@ -29,6 +29,12 @@ func (c *cachedFile) grow(end int64) {
 			c.overtaken.noteResize()
 			return
 		}
+	}
+}
+
+func (c *cachedFile) shrink(end int64) {
+	for size := c.size.Load(); size > end && !c.size.CompareAndSwap(size, end); {
+		size = c.size.Load()
 	}
 }
 
@@ -88,28 +94,6 @@ func (fs *filesystem) upToDate(n *node, in *fuse.InHeader, name string, entry *v
 		fs.logger.Warn("cannot tell the kernel a file's size", "inode", entry.Attr.Ino, "error", err)
 	}
 	return n
-}
-
-// revealGrowth tells the kernel that another node has extended an open file. The
-// only size that it will take is the end of a byte stored into its cache.
-func (fs *filesystem) revealGrowth(o *open) error {
-	// A write of our own must not pass for growth: its page may be newer still.
-	o.node.cached.changing.Lock()
-	attr, err := o.file.Attr()
-	grown := attr.Size > o.node.cached.size.Load()
-	o.node.cached.changing.Unlock()
-	if err != nil || !grown || !o.cached {
-		return err
-	}
-	var last [1]byte
-	if got, err := o.file.ReadAt(last[:], attr.Size-1); got == 0 {
-		return err
-	}
-	if status := fs.kernel.InodeNotifyStoreCache(o.node.id, attr.Size-1, last[:]); !status.Ok() {
-		return syscall.Errno(status)
-	}
-	o.node.cached.grow(attr.Size)
-	return nil
 }
 
 // applyCachedChange is applyChange for a file whose times the kernel keeps. It

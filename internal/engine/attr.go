@@ -15,11 +15,15 @@ type buffered struct {
 	at         vfs.Time
 }
 
-func (n *inode) buffered() (b buffered) {
+func (n *inode) buffered() buffered {
 	n.mu.Lock()
 	defer n.mu.Unlock()
+	return n.bufferedLocked()
+}
+
+func (n *inode) bufferedLocked() (b buffered) {
 	for _, c := range n.chunks {
-		b = buffered{max(b.end, c.bounds.end), b.bytes + int64(len(c.data)), c.started}
+		b = buffered{max(b.end, c.bounds.end), b.bytes + int64(len(c.data)), max(b.at, c.written)}
 	}
 	return b
 }
@@ -38,7 +42,8 @@ func (b buffered) addTo(attr vfs.Attr) vfs.Attr {
 	attr.Size = max(attr.Size, b.end)
 	// Archivers take a file without blocks for one big hole.
 	attr.UsedBytes = max(attr.UsedBytes, min(attr.UsedBytes+b.bytes, attr.Size))
-	attr.Mtime, attr.Ctime = max(attr.Mtime, b.at), max(attr.Ctime, b.at)
+	attr.Ctime = max(attr.Ctime, b.at)
+	attr.Mtime = attr.Ctime
 	attr.Version += uint64(b.bytes)
 	return attr
 }

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"path"
@@ -13,7 +14,7 @@ import (
 
 // Checkpoint makes a request of the directory at a path. A request that copies
 // it also takes the path of the copy.
-func (e *Engine) Checkpoint(who vfs.Cred, dirPath, copyPath string, request vfs.CheckpointRequest) (vfs.CheckpointReply, error) {
+func (e *Engine) Checkpoint(ctx context.Context, who vfs.Cred, dirPath, copyPath string, request vfs.CheckpointRequest) (vfs.CheckpointReply, error) {
 	source, able := e.source.(vfs.Checkpointer)
 	if !able {
 		return vfs.CheckpointReply{}, crfsproto.Errorf(syscall.EOPNOTSUPP, "a directory or another NFS server has no checkpoints; mount a crfsd or a --store")
@@ -34,7 +35,8 @@ func (e *Engine) Checkpoint(who vfs.Cred, dirPath, copyPath string, request vfs.
 		request.Into, request.Name = into.Handle, name
 	}
 	if request.Op == vfs.OpCommit || request.Op == vfs.OpSnapshot {
-		if err := e.flushBeneath(who, dir.Handle); errors.Is(err, vfs.ErrUnreachable) {
+		err := e.awaitFlush(ctx, func() error { return e.flushBeneath(who, dir.Handle) })
+		if errors.Is(err, vfs.ErrUnreachable) || err != nil && ctx.Err() != nil {
 			return vfs.CheckpointReply{}, err
 		} else if err != nil {
 			return vfs.CheckpointReply{}, crfsproto.Errorf(vfs.ErrNotWhole, "a write failed: %v; write the file again or remove it", err)

@@ -29,7 +29,7 @@ type chunk struct {
 	// expired gets nothing through. It stays open until the chunk has landed.
 	via      *File
 	sequence uint64
-	started  vfs.Time
+	written  vfs.Time // last
 
 	data    []byte // its capacity is the buffer's
 	runs    []vfs.Run
@@ -41,6 +41,7 @@ type chunk struct {
 	age, idle int // in sweeps
 
 	sealed   bool
+	onHeap   bool   // its file was deferred, and its buffer is back in the pool
 	spans    []span // once sealed: what the runs cover, sorted and merged
 	blockers int    // earlier chunks that overlap it and have not landed
 }

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"context"
 	"testing"
 
 	"github.com/crfs/crfs/internal/dirfs"
@@ -23,6 +24,14 @@ func (fs asFS) Create(who vfs.Cred, dir vfs.Handle, name string, perm uint32, ac
 func (fs asFS) Open(who vfs.Cred, h vfs.Handle, access vfs.Access) (vfs.File, vfs.Attr, error) {
 	f, attr, err := fs.Engine.Open(who, h, access)
 	return asFile{f}, attr, err
+}
+
+func (fs asFS) Link(who vfs.Cred, h, dir vfs.Handle, name string) (vfs.Entry, error) {
+	return fs.Engine.Link(context.Background(), who, h, dir, name)
+}
+
+func (fs asFS) Rename(who vfs.Cred, fromDir vfs.Handle, from string, toDir vfs.Handle, to string, mode vfs.RenameMode) error {
+	return fs.Engine.Rename(context.Background(), who, fromDir, from, toDir, to, mode)
 }
 
 func (f asFile) Read(into []byte, offset int64) (int, error) { return f.ReadAt(into, offset) }

@@ -9,7 +9,8 @@
 // earlier chunk of its file overlaps it, so disjoint chunks travel in parallel
 // and overlapping ones in order. It has landed when the source's Write returns,
 // and only then goes back to the pool. Reconnecting and resending are the
-// source's business.
+// source's business. A file whose writes the source defers gives its buffers
+// back and waits alone.
 //
 // # Failure
 //
@@ -33,6 +34,8 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+
+	"golang.org/x/time/rate"
 
 	"github.com/crfs/crfs/bufpool"
 	"github.com/crfs/crfs/internal/locks"
@@ -82,8 +85,9 @@ type Engine struct {
 	nodeLocks *locks.Table[vfs.Handle] // for a source that holds none
 	tears     *tearTable
 	landings  landingClock
+	deferrals deferrals
 	writers   atomic.Int64 // opens for writing
-	outbound  atomic.Int64 // chunks sealed and not yet landed
+	outbound  atomic.Int64 // chunks of the pool that are sealed and have not landed
 	starving  atomic.Int64 // callers that wait for the pool
 	counters  counters
 
@@ -135,6 +139,7 @@ func New(source vfs.FS, config Config) (*Engine, error) {
 		wake:        make(chan struct{}, 1),
 		stop:        make(chan struct{}),
 		tears:       tears,
+		deferrals:   deferrals{retries: rate.NewLimiter(retryBytesPerSecond, vfs.MaxBatchBytes)},
 		nodeLocks:   locks.New[vfs.Handle](locks.Limits{PerClient: locks.DefaultTotal}),
 		inodes:      map[vfs.Handle]*inode{},
 		streams:     map[*File]struct{}{},

@@ -25,7 +25,7 @@ func (h *harness) tornFile(path string) *File {
 }
 
 func (h *harness) rename(from, to string) error {
-	return h.Rename(me, h.resolve(filepath.Dir(from)).Handle, filepath.Base(from),
+	return h.Rename(h.t.Context(), me, h.resolve(filepath.Dir(from)).Handle, filepath.Base(from),
 		h.resolve(filepath.Dir(to)).Handle, filepath.Base(to), vfs.Replace)
 }
 
@@ -112,10 +112,10 @@ func TestRenameAndLinkMakeDurableFirst(t *testing.T) {
 		"rename":           func(h *harness, _ *File) error { return h.rename("a/b/f", "f") },
 		"rename directory": func(h *harness, _ *File) error { return h.rename("a", "z") },
 		"exchange": func(h *harness, _ *File) error {
-			return h.Rename(me, h.Root(), "old", h.Root(), "a", vfs.Exchange)
+			return h.Rename(h.t.Context(), me, h.Root(), "old", h.Root(), "a", vfs.Exchange)
 		},
 		"link": func(h *harness, f *File) error {
-			_, err := h.Link(me, f.Handle(), h.Root(), "f")
+			_, err := h.Link(h.t.Context(), me, f.Handle(), h.Root(), "f")
 			return err
 		},
 	} {
@@ -220,8 +220,8 @@ func TestTearDoesNotHinderAnotherUser(t *testing.T) {
 	h.wantErr("close", f.Close(), syscall.EDQUOT)
 
 	private(bob, "bob")
-	h.must(h.Rename(bob, h.Root(), "bob", h.Root(), "done", vfs.Replace))
-	h.wantErr("rename of what only the writer can list", h.Rename(bob, h.Root(), "alice", h.Root(), "a", vfs.Replace), syscall.EDQUOT)
+	h.must(h.Rename(h.t.Context(), bob, h.Root(), "bob", h.Root(), "done", vfs.Replace))
+	h.wantErr("rename of what only the writer can list", h.Rename(h.t.Context(), bob, h.Root(), "alice", h.Root(), "a", vfs.Replace), syscall.EDQUOT)
 }
 
 // failThrough fails one kind of call through one open, as a lost session does.

@@ -19,10 +19,11 @@ var ErrClosed = fmt.Errorf("%w", fs.ErrClosed)
 
 // File is one open of a regular file. It is safe for concurrent use.
 type File struct {
-	inode  *inode
-	source vfs.File
-	who    vfs.Cred
-	access vfs.Access
+	inode    *inode
+	source   vfs.File
+	deferrer vfs.Deferrer // the same
+	who      vfs.Cred
+	access   vfs.Access
 
 	// The inode's mutex guards the rest.
 	calls   int // that are using source
@@ -30,6 +31,7 @@ type File struct {
 	failure error // reported by every later write, sync and close
 	lost    span  // covers the bytes that failure is about
 	torn    bool  // the file lacks bytes that were written while this was open
+	killed  bool  // its writer died without finishing
 	window  window
 	serial  uint64 // greater for a later open
 
@@ -74,6 +76,7 @@ func (e *Engine) Create(who vfs.Cred, dir vfs.Handle, name string, perm uint32, 
 // and is still untouched, nothing here can have changed the size since.
 func (n *inode) admit(f *File, attr vfs.Attr, acquiredFirst bool) error {
 	e := n.engine
+	f.deferrer = deferrerOf(f.source)
 	n.mu.Lock()
 	n.forgetRemoteState()
 	if acquiredFirst && !n.touched {
@@ -103,6 +106,17 @@ func (f *File) Handle() vfs.Handle { return f.inode.handle }
 
 // Writable reports whether the file was opened for writing.
 func (f *File) Writable() bool { return f.access&vfs.Write != 0 }
+
+// Readable reports whether the file was opened for reading.
+func (f *File) Readable() bool { return f.access&(vfs.Read|vfs.Execute) != 0 }
+
+// SetKilled says whether the process that was writing died before it had
+// finished. Close tells the source, unless the file is emptied first.
+func (f *File) SetKilled(killed bool) {
+	f.inode.mu.Lock()
+	defer f.inode.mu.Unlock()
+	f.killed = killed && f.Writable()
+}
 
 // Lost reports whether the source is known to have given the open up, so that
 // nothing that was written through it may land any more.
@@ -154,6 +168,15 @@ func (f *File) Sync() error {
 		// It has no writes of its own, so it asks on behalf of the writers.
 		return cmp.Or(n.openTear().cause, n.engine.tears.causeOf(n.handle))
 	}
+	return f.failure
+}
+
+// Send returns once the source has every write so far, so that other nodes see
+// them. They may not be durable yet.
+func (f *File) Send() error {
+	f.inode.mu.Lock()
+	defer f.inode.mu.Unlock()
+	f.inode.drain()
 	return f.failure
 }
 
@@ -272,6 +295,8 @@ func (f *File) Close() error {
 	if f.torn {
 		outcome = vfs.Incomplete
 		e.tears.add(f.tear())
+	} else if f.killed {
+		outcome = vfs.Killed
 	}
 	n.mu.Unlock()
 

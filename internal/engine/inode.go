@@ -22,6 +22,7 @@ type inode struct {
 	filling   *chunk   // the last of chunks, while it takes writes
 	issued    uint64   // chunks started so far
 	nextBytes int      // how large a chunk this file has earned
+	deferral  deferral
 
 	sharing   int  // writes in progress, and reads that pass buffered ones
 	exclusive bool // a change that must have the file to itself is in progress

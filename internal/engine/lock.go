@@ -59,12 +59,7 @@ func (f *File) SetLock(lock vfs.Lock) error {
 		return err
 	}
 	defer f.endCall()
-	n := f.inode
-	n.mu.Lock()
-	n.drain()
-	failure := f.failure
-	n.mu.Unlock()
-
+	n, failure := f.inode, f.Send()
 	if err := f.setLock(lock); err != nil {
 		return err
 	}

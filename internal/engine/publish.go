@@ -1,10 +1,14 @@
 package engine
 
 import (
+	"cmp"
+	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"sync"
 	"syscall"
+	"time"
 
 	"github.com/crfs/crfs/internal/vfs"
 )
@@ -34,10 +38,11 @@ func (n *inode) makeDurable() tear {
 	return n.openTear()
 }
 
-// flushAll makes every open file durable, and returns the tears among them.
-func (e *Engine) flushAll() []tear {
-	e.sealAll()
-	inodes := e.openInodes()
+// makeAllDurable returns the tears among the files.
+func (e *Engine) makeAllDurable(inodes []*inode) []tear {
+	for _, n := range inodes {
+		n.lockAndShip()
+	}
 	tears := make([]tear, len(inodes))
 	var group sync.WaitGroup
 	for first := range min(e.config.Workers, len(inodes)) {
@@ -53,23 +58,62 @@ func (e *Engine) flushAll() []tear {
 
 // Flush makes every write so far durable. It fails if an open file is torn.
 func (e *Engine) Flush() error {
-	if tears := e.flushAll(); len(tears) > 0 {
+	if tears := e.makeAllDurable(e.openInodes()); len(tears) > 0 {
 		return fmt.Errorf("%d open files are incomplete; inode %d: %w", len(tears), tears[0].ino, tears[0].cause)
 	}
 	return nil
 }
 
+// searchPatience is how long a search may take before it is cheaper to flush
+// every file, which the pool bounds.
+const searchPatience = time.Second
+
+var errSearchTooLong = errors.New("the tree is too large to search")
+
 // flushBeneath makes durable every write so far to a file under dir, and fails
-// if any such file is torn.
-//
-// It flushes every file, which the pool keeps cheap, and so need not know where
-// files are until one is torn.
+// if any such file is torn. Other files, which may be another job's, do not
+// hold it up.
 func (e *Engine) flushBeneath(who vfs.Cred, dir vfs.Handle) error {
-	tears := e.flushAll()
-	if tears = append(tears, e.tears.all()...); len(tears) == 0 {
+	e.makeAllDurable(e.unsyncedBeneath(who, dir))
+	tears := e.tears.all()
+	for _, n := range e.openInodes() {
+		n.mu.Lock()
+		if t := n.openTear(); t.cause != nil {
+			tears = append(tears, t)
+		}
+		n.mu.Unlock()
+	}
+	s := e.newSearch(who)
+	for _, t := range tears {
+		s.add(t.handle, t.ino, t.writer, func(name string) error { return fmt.Errorf("%s: %w", name, t.cause) })
+	}
+	return s.beneath(dir)
+}
+
+// unsyncedBeneath returns the files under dir that need a flush, or those
+// anywhere if it cannot tell. Only the source knows where a file is, since any
+// node may rename or link it.
+func (e *Engine) unsyncedBeneath(who vfs.Cred, dir vfs.Handle) (found []*inode) {
+	var all []*inode
+	s, began := e.newSearch(who), time.Now()
+	for _, n := range e.openInodes() {
+		n.mu.Lock()
+		if at := slices.IndexFunc(n.opens, func(f *File) bool { return f.Writable() && f.unsynced() }); at >= 0 {
+			all = append(all, n)
+			s.add(n.handle, n.ino, n.opens[at].who, func(string) error { found = append(found, n); return nil })
+		}
+		n.mu.Unlock()
+	}
+	s.check = func() error {
+		if time.Since(began) > searchPatience && e.deferrals.files.Load() == 0 {
+			return errSearchTooLong
+		}
 		return nil
 	}
-	return e.newTearSearch(who, tears).beneath(dir)
+	if s.beneath(dir) != nil {
+		return all
+	}
+	return found
 }
 
 // flushFile makes one file durable, and fails if it is torn.
@@ -83,9 +127,6 @@ func (e *Engine) flushFile(h vfs.Handle) error {
 }
 
 func (e *Engine) flushName(who vfs.Cred, dir vfs.Handle, name string) error {
-	if e.writers.Load() == 0 && e.tears.empty() {
-		return nil
-	}
 	entry, err := e.source.Lookup(who, dir, name)
 	if err != nil {
 		return err
@@ -97,22 +138,41 @@ func (e *Engine) flushName(who vfs.Cred, dir vfs.Handle, name string) error {
 	return e.flushFile(entry.Handle)
 }
 
-// Rename first makes durable all that moves. If that fails, nothing moves.
-func (e *Engine) Rename(who vfs.Cred, fromDir vfs.Handle, from string, toDir vfs.Handle, to string, mode vfs.RenameMode) error {
-	if err := e.flushName(who, fromDir, from); err != nil {
-		return err
+// awaitFlush stops waiting when ctx ends. The flush goes on, but whatever was to
+// follow it must not happen: the names may mean other files by then.
+func (e *Engine) awaitFlush(ctx context.Context, flush func() error) error {
+	if e.writers.Load() == 0 && e.tears.empty() {
+		return nil
 	}
-	if mode == vfs.Exchange {
-		if err := e.flushName(who, toDir, to); err != nil {
+	flushed := make(chan error, 1)
+	go func() { flushed <- flush() }()
+	select {
+	case err := <-flushed:
+		return cmp.Or(context.Cause(ctx), err)
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
+// Rename first makes durable all that moves. If that fails, or ctx ends first,
+// nothing moves.
+func (e *Engine) Rename(ctx context.Context, who vfs.Cred, fromDir vfs.Handle, from string, toDir vfs.Handle, to string, mode vfs.RenameMode) error {
+	err := e.awaitFlush(ctx, func() error {
+		if err := e.flushName(who, fromDir, from); err != nil || mode != vfs.Exchange {
 			return err
 		}
+		return e.flushName(who, toDir, to)
+	})
+	if err != nil {
+		return err
 	}
 	return e.source.Rename(who, fromDir, from, toDir, to, mode)
 }
 
-// Link first makes the file durable. If that fails, no name is added.
-func (e *Engine) Link(who vfs.Cred, h, dir vfs.Handle, name string) (vfs.Entry, error) {
-	if err := e.flushFile(h); err != nil {
+// Link first makes the file durable. If that fails, or ctx ends first, no name
+// is added.
+func (e *Engine) Link(ctx context.Context, who vfs.Cred, h, dir vfs.Handle, name string) (vfs.Entry, error) {
+	if err := e.awaitFlush(ctx, func() error { return e.flushFile(h) }); err != nil {
 		return vfs.Entry{}, err
 	}
 	asked := e.landings.now.Load()

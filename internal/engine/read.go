@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"errors"
 	"math"
 	"slices"
 	"sync"
@@ -50,7 +51,8 @@ func (l *Loan) add(piece []byte) {
 }
 
 // Lend reads len(scratch) bytes, or fewer at the end of the file. It touches
-// scratch only if no buffer of the pool is that large. The caller must return
+// scratch only if no buffer of the pool is that large, or the source defers the
+// read. The caller must return
 // the loan before it makes another call.
 func (f *File) Lend(scratch []byte, offset int64) (*Loan, error) {
 	if offset < 0 {
@@ -107,15 +109,20 @@ func (l *Loan) takeFromBlocks(want span) bool {
 }
 
 // takeFromSource counts what the source lacks before bufferedEnd as a hole.
-func (l *Loan) takeFromSource(into []byte, offset, bufferedEnd int64) (err error) {
-	e := l.file.inode.engine
+func (l *Loan) takeFromSource(scratch []byte, offset, bufferedEnd int64) (err error) {
+	e, into := l.file.inode.engine, scratch
 	if len(into) <= e.config.ChunkBytes {
 		if l.buffer, err = e.buffer(len(into)); err != nil {
 			return err
 		}
 		into = l.buffer
 	}
-	got, err := l.file.source.Read(into, offset)
+	got, err := l.file.deferrer.TryRead(into, offset)
+	if errors.Is(err, vfs.ErrLater) {
+		l.giveBack() // others need the pool meanwhile
+		into = scratch
+		got, err = l.file.source.Read(into, offset)
+	}
 	if err != nil {
 		return err
 	}
@@ -178,7 +185,7 @@ func (n *inode) settle(want span) {
 }
 
 func (f *File) beginRead(want span) error {
-	if f.access&(vfs.Read|vfs.Execute) == 0 {
+	if !f.Readable() {
 		return syscall.EBADF
 	}
 	return f.beginLook(want)

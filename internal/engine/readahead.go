@@ -123,7 +123,7 @@ func (f *File) fetch(b *block) {
 	e := f.inode.engine
 	e.fetchSlots <- struct{}{}
 	if stillWanted := b.users.Load() > 1; stillWanted {
-		if got, err := f.source.Read(b.buffer, b.start); err == nil {
+		if got, err := f.deferrer.TryRead(b.buffer, b.start); err == nil {
 			b.data = b.buffer[:got]
 			e.counters.aheadBytes.Add(uint64(got))
 		}

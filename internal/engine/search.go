@@ -1,34 +1,38 @@
 package engine
 
 import (
-	"fmt"
 	"slices"
 	"syscall"
 
 	"github.com/crfs/crfs/internal/vfs"
 )
 
-// tearSearch looks through a tree for torn files.
-type tearSearch struct {
+// search looks through a tree for given files.
+type search struct {
 	engine  *Engine
 	inos    map[uint64]bool // a hint: a new file may have an old one's number
-	causes  map[vfs.Handle]error
-	seekers []vfs.Cred // the caller, and then the writers
+	wanted  map[vfs.Handle]func(name string) error
+	seekers []vfs.Cred   // the caller, and then the writers
+	check   func() error // may end the search
 }
 
-func (e *Engine) newTearSearch(who vfs.Cred, tears []tear) *tearSearch {
-	s := &tearSearch{engine: e, inos: map[uint64]bool{}, causes: map[vfs.Handle]error{}, seekers: []vfs.Cred{who}}
-	for _, t := range tears {
-		s.inos[t.ino], s.causes[t.handle] = true, t.cause
-		if !slices.ContainsFunc(s.seekers, func(c vfs.Cred) bool { return c.UID == t.writer.UID }) {
-			s.seekers = append(s.seekers, t.writer)
-		}
+func (e *Engine) newSearch(who vfs.Cred) *search {
+	return &search{
+		engine: e, inos: map[uint64]bool{}, wanted: map[vfs.Handle]func(string) error{},
+		seekers: []vfs.Cred{who}, check: func() error { return nil },
 	}
-	return s
+}
+
+// add has found called if the file turns up.
+func (s *search) add(h vfs.Handle, ino uint64, writer vfs.Cred, found func(name string) error) {
+	s.inos[ino], s.wanted[h] = true, found
+	if !slices.ContainsFunc(s.seekers, func(c vfs.Cred) bool { return c.UID == writer.UID }) {
+		s.seekers = append(s.seekers, writer)
+	}
 }
 
 // asAnyone makes a call as the first seeker who is allowed to.
-func (s *tearSearch) asAnyone(call func(who vfs.Cred) error) (err error) {
+func (s *search) asAnyone(call func(who vfs.Cred) error) (err error) {
 	for _, who := range s.seekers {
 		if err = call(who); vfs.Errno(err) != syscall.EACCES {
 			break
@@ -37,24 +41,27 @@ func (s *tearSearch) asAnyone(call func(who vfs.Cred) error) (err error) {
 	return err
 }
 
-// beneath fails if it finds a torn file under dir, or cannot rule one out.
-func (s *tearSearch) beneath(dir vfs.Handle) error {
+// beneath fails if it cannot see all that lies under dir.
+func (s *search) beneath(dir vfs.Handle) error {
+	if len(s.wanted) == 0 {
+		return nil
+	}
 	var suspects []string
 	err := s.asAnyone(func(who vfs.Cred) error {
 		return s.engine.List(who, dir, func(listed vfs.DirEntry) error {
 			if s.inos[listed.Ino] || listed.Type == syscall.S_IFDIR || listed.Type == 0 {
 				suspects = append(suspects, listed.Name)
 			}
-			return nil
+			return s.check()
 		})
 	})
-	for i := 0; err == nil && i < len(suspects); i++ {
+	for i := 0; err == nil && i < len(suspects) && len(s.wanted) > 0; i++ {
 		err = s.examine(dir, suspects[i])
 	}
 	return err
 }
 
-func (s *tearSearch) examine(dir vfs.Handle, name string) error {
+func (s *search) examine(dir vfs.Handle, name string) error {
 	var entry vfs.Entry
 	err := s.asAnyone(func(who vfs.Cred) (err error) {
 		entry, err = s.engine.source.Lookup(who, dir, name)
@@ -66,11 +73,12 @@ func (s *tearSearch) examine(dir vfs.Handle, name string) error {
 		return err
 	}
 	defer s.engine.Forget(entry.Handle, 1)
-	if cause := s.causes[entry.Handle]; cause != nil {
-		return fmt.Errorf("%s: %w", name, cause)
+	if found := s.wanted[entry.Handle]; found != nil {
+		delete(s.wanted, entry.Handle)
+		return found(name)
 	}
-	if entry.Attr.Type() == syscall.S_IFDIR {
-		return s.beneath(entry.Handle)
+	if err := s.check(); err != nil || entry.Attr.Type() != syscall.S_IFDIR {
+		return err
 	}
-	return nil
+	return s.beneath(entry.Handle)
 }

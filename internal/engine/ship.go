@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 
@@ -26,15 +27,17 @@ func (n *inode) seal() *chunk {
 // ship hands the filling chunk, if there is one, to the workers.
 func (n *inode) ship() {
 	if n.filling != nil {
-		n.engine.sendIfReady(n.seal())
+		n.sendIfReady(n.seal())
 	}
 }
 
 // sendIfReady is called after each event that a chunk may be waiting for. Only
 // the last of them finds it ready.
-func (e *Engine) sendIfReady(c *chunk) {
-	if c.ready() {
-		e.queue <- c
+func (n *inode) sendIfReady(c *chunk) {
+	if c.sealed && n.deferral.reason != nil {
+		n.park(c)
+	} else if c.ready() {
+		n.engine.queue <- c
 	}
 }
 
@@ -45,6 +48,8 @@ func (n *inode) drain() {
 	if n.filling != nil {
 		if c := n.seal(); c.ready() {
 			n.send(c)
+		} else {
+			n.sendIfReady(c)
 		}
 	}
 	for len(n.chunks) > 0 && n.chunks[0].sequence < issued {
@@ -66,23 +71,37 @@ func (e *Engine) work() {
 	}
 }
 
-// send writes a ready chunk to the source and retires it.
+// send writes a ready chunk to the source, or parks it.
 func (n *inode) send(c *chunk) {
+	if n.deferral.reason != nil {
+		n.park(c)
+	} else if reason := n.write(c); reason != nil {
+		n.noteDeferral(c, reason)
+	}
+}
+
+// write gives a chunk to the source and retires it, unless the source defers it.
+func (n *inode) write(c *chunk) (deferred error) {
 	if c.via.failure != nil {
 		// Its writers have been failed already, and each further attempt could
 		// cost them another time-out.
 		n.markLost(c.bounds)
 	} else {
 		n.mu.Unlock()
-		attr, err := c.via.source.Write(vfs.Batch{Runs: c.runs, Data: c.data})
+		attr, err := c.via.deferrer.TryWrite(vfs.Batch{Runs: c.runs, Data: c.data, Time: c.written})
 		n.mu.Lock()
-		if err != nil {
+		switch {
+		case errors.Is(err, vfs.ErrLater):
+			return err
+		case err != nil:
 			n.fail(err, c.bounds)
-		} else {
+		default:
 			n.privileged = privileged(attr)
+			*n.taken() += len(c.data)
 		}
 	}
 	n.retire(c)
+	return nil
 }
 
 func (n *inode) retire(c *chunk) {
@@ -94,13 +113,17 @@ func (n *inode) retire(c *chunk) {
 	for _, later := range n.chunks[at:] {
 		if later.blockers > 0 && later.overlaps(c) {
 			later.blockers--
-			e.sendIfReady(later)
+			n.sendIfReady(later)
 		}
 	}
-	e.pool.Put(c.data)
+	if c.onHeap {
+		e.deferrals.chunks.Add(-1)
+	} else {
+		e.pool.Put(c.data)
+		e.outbound.Add(-1)
+	}
 	c.via, c.data = nil, nil
 	e.spare.Put(c)
-	e.outbound.Add(-1)
 	n.changed.Broadcast()
 }
 

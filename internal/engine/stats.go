@@ -19,6 +19,7 @@ type Stats struct {
 	Chunks         uint64  `json:"chunks_total" help:"Chunks shipped."`
 	WritesPerChunk float64 `json:"writes_per_chunk" help:"Mean number of writes that a chunk gathered."`
 	QueuedChunks   int64   `json:"queued_chunks" help:"Chunks that are on their way or waiting their turn."`
+	DeferredFiles  int64   `json:"deferred_files" help:"Files whose writes wait for the server to make room or to recall them."`
 	WriteFailures  uint64  `json:"write_failures_total" help:"Transfers and syncs that lost written data."`
 
 	Reads             uint64 `json:"reads_total" help:"Reads answered."`
@@ -72,7 +73,8 @@ func (e *Engine) Stats() Stats {
 		UncopiedBytes:     directBytes,
 		Chunks:            chunks,
 		WritesPerChunk:    float64(gathered) / float64(max(chunks, 1)),
-		QueuedChunks:      e.outbound.Load(),
+		QueuedChunks:      e.outbound.Load() + e.deferrals.chunks.Load(),
+		DeferredFiles:     e.deferrals.files.Load(),
 		WriteFailures:     c.failures.Load(),
 		Reads:             c.reads.Load(),
 		ReadBytes:         c.readBytes.Load(),

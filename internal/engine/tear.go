@@ -35,7 +35,7 @@ func (n *inode) openTear() tear {
 // mend forgets a tear in a file that has just been emptied.
 func (n *inode) mend() {
 	for _, f := range n.opens {
-		f.torn = false
+		f.torn, f.killed = false, false
 	}
 	n.engine.tears.remove(n.handle)
 }

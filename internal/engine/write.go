@@ -13,7 +13,7 @@ import (
 const sharedCopyBytes = 16 << 10
 
 // WriteAt takes charge of data, which is durable after the next Sync, Flush or
-// Close. It waits only when the pool is used up.
+// Close. It waits only when the pool is used up, or the source defers the file.
 func (f *File) WriteAt(data []byte, offset int64) error {
 	n := f.inode
 	n.mu.Lock()
@@ -111,6 +111,7 @@ func (f *File) gather(data []byte, offset int64) error {
 		if !counted {
 			c.writes++
 		}
+		c.written = vfs.Time(time.Now().UnixNano())
 		c.reserve(&cl, offset, len(data))
 		c.copying++
 		if c.full() {
@@ -126,7 +127,7 @@ func (f *File) gather(data []byte, offset int64) error {
 		}
 		c.record(&cl)
 		c.copying--
-		n.engine.sendIfReady(c)
+		n.sendIfReady(c)
 		data, offset = data[len(cl.room):], offset+int64(len(cl.room))
 	}
 	return nil
@@ -145,8 +146,14 @@ func (f *File) join() (*chunk, error) {
 // chunkToFill returns the filling chunk, and starts one if there is none.
 func (f *File) chunkToFill(wantBytes int) (*chunk, error) {
 	n, e := f.inode, f.inode.engine
-	if c, err := f.join(); c != nil || err != nil {
-		return c, err
+	for {
+		if c, err := f.join(); c != nil || err != nil {
+			return c, err
+		}
+		if n.mayStartChunk() {
+			break
+		}
+		n.changed.Wait()
 	}
 	earnedBytes := n.nextBytes
 	n.mu.Unlock()
@@ -165,10 +172,7 @@ func (f *File) chunkToFill(wantBytes int) (*chunk, error) {
 	if cap(c.runs) > 2*maxRuns {
 		c.runs, c.spans = nil, nil
 	}
-	*c = chunk{
-		via: f, sequence: n.issued, started: vfs.Time(time.Now().UnixNano()),
-		data: buffer[:0], runs: c.runs[:0], spans: c.spans[:0], maxRuns: maxRuns,
-	}
+	*c = chunk{via: f, sequence: n.issued, data: buffer[:0], runs: c.runs[:0], spans: c.spans[:0], maxRuns: maxRuns}
 	n.issued++
 	n.filling, n.chunks = c, append(n.chunks, c)
 	e.startedFilling(n, cap(buffer))

@@ -20,6 +20,6 @@ func Checkpoint(ctx context.Context, mount control.Mount, dir, copyPath string, 
 	return checkpointCommand.Call(ctx, mount, checkpointCall{dir, copyPath, request})
 }
 
-func (p *process) checkpoint(_ context.Context, who vfs.Cred, call checkpointCall) (vfs.CheckpointReply, error) {
-	return engine.Of(p.source.client).Checkpoint(who, call.Dir, call.CopyPath, call.Request)
+func (p *process) checkpoint(ctx context.Context, who vfs.Cred, call checkpointCall) (vfs.CheckpointReply, error) {
+	return engine.Of(p.source.client).Checkpoint(ctx, who, call.Dir, call.CopyPath, call.Request)
 }

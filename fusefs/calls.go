@@ -1,0 +1,284 @@
+package fusefs
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
+)
+
+// Once a request has been read, the kernel waits for its answer through any
+// signal. So a request that lasts is watched, and if its process is dying it is
+// abandoned: the kernel gets an answer at once, while the work goes on.
+//
+// The kernel then drops the locks and references that it held for the request.
+// The table stands in for them: it keeps later changes to the same nodes, and
+// the release of those, until the work has ended.
+const (
+	watchInterval = 100 * time.Millisecond
+	// dyingGrace is how long all the closes of a killed process may take together.
+	dyingGrace = 200 * time.Millisecond
+)
+
+// call is a request that the kernel waits for.
+type call struct {
+	callHeader
+
+	// The table's mutex guards the rest.
+	ticks  int
+	ctx    context.Context // only for a request that can be called off
+	cancel context.CancelCauseFunc
+	orphan *orphan // once it is abandoned
+}
+
+// callHeader is all that it takes to abandon a call.
+type callHeader struct {
+	unique    uint64
+	opcode    uint32
+	caller    fuse.Caller
+	nodes     [2]uint64 // the second is 0 but for a rename or a link
+	pageBytes uint32    // of a write from the page cache
+}
+
+// orphan is the work of an abandoned call.
+type orphan struct {
+	nodes   [2]uint64
+	changes bool
+	done    chan struct{}
+}
+
+func (h callHeader) changes() bool {
+	switch h.opcode {
+	case opSetAttr, opSymlink, opMknod, opMkdir, opUnlink, opRmdir, opRename, opRename2, opLink, opCreate, opTmpfile,
+		opWrite, opFallocate, opFsync, opFlush, opSetLk, opSetLkw, opSetXattr, opRemoveXattr:
+		return true
+	}
+	return false
+}
+
+type callTable struct {
+	// waiters returns the processes that a call holds up.
+	waiters func(callHeader) []fuse.Caller
+	// abandon answers the kernel.
+	abandon func(callHeader)
+
+	orphanCount atomic.Int32 // lets the usual request skip the mutex
+	cleanups    sync.WaitGroup
+
+	mu       sync.Mutex
+	calls    map[uint64]*call
+	orphans  []*orphan
+	dying    map[fuse.Caller]time.Time // since when
+	watching bool
+	ended    bool
+	// An interrupt can overtake the request that another worker has just read.
+	unmatched     [1024]uint64
+	nextUnmatched int
+}
+
+// begin enters a call, and returns once the abandoned changes before it have ended.
+func (t *callTable) begin(c *call) {
+	t.mu.Lock()
+	if t.calls == nil {
+		t.calls = map[uint64]*call{}
+	}
+	t.calls[c.unique] = c
+	switch c.opcode {
+	case opSetLk, opSetLkw, opRename, opRename2, opLink:
+		c.ctx, c.cancel = context.WithCancelCause(context.Background())
+		if c.opcode == opSetLkw && (t.ended || slices.Contains(t.unmatched[:], c.unique)) {
+			c.cancel(syscall.EINTR)
+		}
+	}
+	t.watch()
+	anyDying := len(t.dying) > 0
+	var earlier []*orphan
+	if c.changes() {
+		earlier = slices.DeleteFunc(t.orphansOn(c.nodes), func(o *orphan) bool { return !o.changes })
+	}
+	t.mu.Unlock()
+
+	if anyDying && slices.ContainsFunc(t.waiters(c.callHeader), t.isOverdue) {
+		t.abandonIfWaiting(c.callHeader)
+	}
+	awaitAll(earlier)
+}
+
+// claim reports whether the call is still the worker's to answer.
+func (t *callTable) claim(c *call) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	delete(t.calls, c.unique)
+	return c.orphan == nil
+}
+
+// end follows claim, once the worker has done with the call's nodes.
+func (t *callTable) end(c *call) {
+	if c.cancel != nil {
+		c.cancel(nil)
+	}
+	if c.orphan == nil {
+		return
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.orphans = slices.DeleteFunc(t.orphans, func(o *orphan) bool { return o == c.orphan })
+	t.orphanCount.Add(-1)
+	close(c.orphan.done)
+}
+
+// context returns what ends when a call is abandoned or, for a lock, interrupted.
+func (t *callTable) context(unique uint64) context.Context {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if c := t.calls[unique]; c != nil && c.ctx != nil {
+		return c.ctx
+	}
+	return context.Background()
+}
+
+// interrupt ends a wait for a lock. Other calls ignore a signal that is handled.
+func (t *callTable) interrupt(unique uint64) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if c := t.calls[unique]; c == nil {
+		t.unmatched[t.nextUnmatched] = unique
+		t.nextUnmatched = (t.nextUnmatched + 1) % len(t.unmatched)
+	} else if c.opcode == opSetLkw {
+		c.cancel(syscall.EINTR)
+	}
+}
+
+// interruptAll is for when the kernel has gone.
+func (t *callTable) interruptAll() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.ended = true
+	for _, c := range t.calls {
+		if c.cancel != nil {
+			c.cancel(syscall.EINTR)
+		}
+	}
+}
+
+func (t *callTable) orphansOn(nodes [2]uint64) (found []*orphan) {
+	for _, o := range t.orphans {
+		if slices.ContainsFunc(nodes[:], func(id uint64) bool { return id != 0 && slices.Contains(o.nodes[:], id) }) {
+			found = append(found, o)
+		}
+	}
+	return found
+}
+
+func awaitAll(orphans []*orphan) {
+	for _, o := range orphans {
+		<-o.done
+	}
+}
+
+// whenUnused runs cleanup once no abandoned call uses a node, and never waits for that.
+func (t *callTable) whenUnused(node uint64, cleanup func()) {
+	var users []*orphan
+	if t.orphanCount.Load() > 0 {
+		t.mu.Lock()
+		users = t.orphansOn([2]uint64{node})
+		t.mu.Unlock()
+	}
+	if len(users) == 0 {
+		cleanup()
+		return
+	}
+	t.cleanups.Go(func() { awaitAll(users); cleanup() })
+}
+
+// watch sees to it that tick runs. A mount at rest has no timer.
+func (t *callTable) watch() {
+	if !t.watching {
+		t.watching = true
+		time.AfterFunc(watchInterval, t.tick)
+	}
+}
+
+func (t *callTable) tick() {
+	var slow []callHeader
+	t.mu.Lock()
+	for _, c := range t.calls {
+		if c.ticks++; c.ticks > 1 && c.orphan == nil {
+			slow = append(slow, c.callHeader)
+		}
+	}
+	for process, since := range t.dying {
+		if time.Since(since) > 10*dyingGrace {
+			delete(t.dying, process)
+		}
+	}
+	t.mu.Unlock()
+
+	for _, h := range slow {
+		for _, process := range t.waiters(h) {
+			if isDying(process) {
+				t.noteDying(process, time.Now().Add(-dyingGrace))
+				t.abandonIfWaiting(h)
+			}
+		}
+	}
+
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.watching = false; len(t.calls)+len(t.dying) > 0 {
+		t.watch()
+	}
+}
+
+func (t *callTable) noteDying(process fuse.Caller, since time.Time) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.dying == nil {
+		t.dying = map[fuse.Caller]time.Time{}
+	}
+	if known, ok := t.dying[process]; !ok || since.Before(known) {
+		t.dying[process] = since
+	}
+}
+
+// isOverdue looks again, since the number may be another process's by now.
+func (t *callTable) isOverdue(process fuse.Caller) bool {
+	t.mu.Lock()
+	since, known := t.dying[process]
+	t.mu.Unlock()
+	return known && time.Since(since) >= dyingGrace && isDying(process)
+}
+
+func (t *callTable) abandonIfWaiting(h callHeader) {
+	t.mu.Lock()
+	c := t.calls[h.unique]
+	if c == nil || c.orphan != nil {
+		t.mu.Unlock()
+		return
+	}
+	c.orphan = &orphan{nodes: c.nodes, changes: c.changes(), done: make(chan struct{})}
+	t.orphans = append(t.orphans, c.orphan)
+	t.orphanCount.Add(1)
+	if c.cancel != nil {
+		c.cancel(syscall.EINTR)
+	}
+	// With the mutex held the work cannot end, so its nodes are still there.
+	t.abandon(h)
+	t.mu.Unlock()
+}
+
+// count returns how many calls have lasted a second, and how many are abandoned.
+func (t *callTable) count() (waiting, abandoned int) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, c := range t.calls {
+		if c.orphan == nil && time.Duration(c.ticks)*watchInterval > time.Second {
+			waiting++
+		}
+	}
+	return waiting, len(t.orphans)
+}
