@@ -17,5 +17,11 @@ func TestMain(m *testing.M) {
 		}
 		return
 	}
+	if rank, err := strconv.Atoi(os.Getenv(appenderVariable)); err == nil {
+		if err := appendUnderLocks(rank, os.Args[1:]); err != nil {
+			log.Fatal(err)
+		}
+		return
+	}
 	rig.Main(m)
 }

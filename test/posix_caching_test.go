@@ -266,3 +266,41 @@ func TestKernelIsMadeToForgetOldFiles(t *testing.T) {
 	expectEqual(t, "the path of an open file", path, held.Name())
 	lstatOf(t, mount.Path("1"))
 }
+
+func TestOpenSeesWhatAMappingLeft(t *testing.T) {
+	const size = 6 << 20
+	onTwoMounts(t, func(t *testing.T, a, b *rig.Mounted) {
+		for i, ending := range []string{"os._exit(0)", "ctypes.CDLL(None).munmap(ctypes.c_void_p(at), ctypes.c_size_t(size)); ready(); time.sleep(600)"} {
+			for round := range 4 {
+				name, script := fmt.Sprint(i, "-", round), fmt.Sprint("size = ", size, "; at = mapped(args[0], size); ctypes.memset(at, 7, size); ")
+				if i == 0 {
+					python(t, script+"ready(); "+ending, a.Path(name)).Wait()
+				} else {
+					python(t, script+ending, a.Path(name))
+				}
+				expectEqual(t, name, textAt(t, openAt(t, b.Path(name), os.O_RDONLY), size-4, 4), "\a\a\a\a")
+			}
+		}
+	})
+}
+
+func TestTimesDoNotMoveWhenAWriteArrives(t *testing.T) {
+	args := viaScheme("shm")(t)
+	a, b := rig.Mount(t, args...), rig.Mount(t, args...)
+	for _, size := range []int{4, 20 << 20} {
+		name := fmt.Sprint(size)
+		file := createAt(t, a.Path(name))
+		created := fstatOf(t, file)
+		putAt(t, file, 0, strings.Repeat("x", size))
+		written := fstatOf(t, file)
+		check(t, file.Close())
+		if written.Mtim.Nano() <= created.Mtim.Nano() {
+			t.Errorf("a write moved the time from %v to %v", created.Mtim, written.Mtim)
+		}
+		for _, mount := range []*rig.Mounted{a, b} {
+			later := lstatOf(t, mount.Path(name))
+			expectEqual(t, "mtime", later.Mtim, written.Mtim)
+			expectEqual(t, "ctime", later.Ctim, written.Ctim)
+		}
+	}
+}
