@@ -1,6 +1,6 @@
 version: "2"
 run:
-  build-tags: [guest]
+  build-tags: [guest, compat]
 linters:
   default: standard
   enable: [errorlint, misspell, nolintlint, revive, unconvert]

@@ -8,7 +8,7 @@ ifeq ($(shell $(CC) -E -include rdma/rdma_cma.h - </dev/null >/dev/null 2>&1 && 
 export CGO_CFLAGS += -O2 -g -DCRFS_NO_VERBS
 endif
 
-.PHONY: build mount test test-vm lint bench bench-store dist clean
+.PHONY: build mount test test-compat test-race test-vm lint bench bench-store dist clean
 
 build:
 	go build -trimpath -ldflags '$(LDFLAGS)' -o bin/ ./cmd/...
@@ -24,6 +24,21 @@ test:
 	go test -count=1 -vet=off -timeout 30m ./test ./persist
 	CRFS_CRASH_STATES=500 go test -count=1 -vet=off -timeout 30m $(RACE) $$(go list ./... | grep -v '/test$$')
 
+test-compat: build
+	CRFS_BIN="$$PWD/bin" go test -count=1 -vet=off -timeout 30m -tags compat ./test/compat $(TESTFLAGS)
+
+# Reports go to files, because a program that is killed or runs in the background
+# shows neither its exit code nor its output. Some run as other users.
+test-race:
+	@set -e; dir=$$(mktemp -d); trap 'rm -rf "$$dir"' EXIT; trap 'exit 1' INT TERM; \
+	chmod 755 "$$dir"; mkdir -m 1777 "$$dir/reports"; \
+	go build -race -trimpath -ldflags '$(LDFLAGS)' -o "$$dir/" ./cmd/...; \
+	status=0; \
+	CRFS_BIN="$$dir" GORACE="log_path=$$dir/reports/race atexit_sleep_ms=0" \
+		go test -count=1 -vet=off -timeout 90m ./test $(TESTFLAGS) || status=$$?; \
+	[ -z "$$(ls "$$dir/reports")" ] || { tail -v -n +1 "$$dir"/reports/*; echo "the race detector reported the above"; exit 1; }; \
+	exit $$status
+
 test-vm:
 	scripts/test-vm
 
@@ -33,7 +48,7 @@ test-vm:
 lint: CHECKOUT = $(firstword $(shell pwd -P | cksum))
 lint:
 	@unformatted=$$(gofmt -l .); [ -z "$$unformatted" ] || { echo "run gofmt on: $$unformatted"; exit 1; }
-	go vet -tags guest ./...
+	go vet -tags guest,compat ./...
 	GOLANGCI_LINT_CACHE="$$PWD/bin/lint-$(CHECKOUT)" GOFLAGS="$$(go env GOFLAGS) -gcflags=./...=-D=$(CHECKOUT)" \
 		golangci-lint run ./...
 

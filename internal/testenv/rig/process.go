@@ -36,6 +36,7 @@ type Launch struct {
 	Prefix []string            // a command that execs the rest, such as "ip netns exec a"
 	Env    []string            // added to the environment
 	User   *syscall.Credential // nil for the test's own
+	Bin    string              // the directory of crfs and crfsd, if not this tree's
 	Dir    string
 	Stdin  string
 }
@@ -97,7 +98,11 @@ func (l Launch) start(f *family, program string, args ...string) *Process {
 	t := f.t
 	t.Helper()
 	if program == "crfs" || program == "crfsd" {
-		program = Binary(t, program)
+		if l.Bin == "" {
+			program = Binary(t, program)
+		} else {
+			program = filepath.Join(l.Bin, program)
+		}
 	}
 	line := slices.Concat(l.Prefix, []string{program}, args)
 	p := &Process{test: t, cmd: exec.Command(line[0], line[1:]...), ended: make(chan struct{})}
