@@ -1,2 +1,0 @@
-package server
-func (s *Server) Health() error { return nil }
