@@ -43,7 +43,7 @@ func (s *Server) startCheckpoints() error {
 		exports = append(exports, checkpoint.Export{Export: e.fs, ReadOnly: e.ReadOnly})
 	}
 	s.checkpoints, err = checkpoint.Start(s.store, exports, checkpoint.Config{
-		Drain: target, BytesPerSecond: s.config.Drain.BytesPerSecond, Parallel: s.config.Drain.Parallel, Log: s.log,
+		Drain: target, BytesPerSecond: s.config.Drain.BytesPerSecond, Parallel: s.config.Drain.Parallel, Log: s.log, Present: s.present,
 	})
 	return err
 }

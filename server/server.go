@@ -16,6 +16,7 @@
 package server
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -57,6 +58,7 @@ type Server struct {
 	sessions  sessionTable
 	locks     *locks.Table[vfs.Handle]
 	leases    leaseBudget
+	connected sync.Map // of *conn
 	strangers atomic.Int32
 	counters  counters
 	refusals  rate.Sometimes // any host can cause them, so they must not flood the log
@@ -108,6 +110,19 @@ func (s *Server) Close() error {
 	return nil
 }
 
+// Health returns why the server cannot take writes, or nil: its medium has
+// failed, writers wait for a drain that fails, or its metadata budget is spent.
+// It is cheap enough to call for every request.
+func (s *Server) Health() error {
+	if err := cmp.Or(s.store.Err(), s.checkpoints.Health()); err != nil {
+		return err
+	}
+	if s.store.Stats().MetadataFull {
+		return errors.New("the metadata budget is spent; remove files, or raise limits.metadata")
+	}
+	return nil
+}
+
 // Admit takes a connection from a listener.
 func (s *Server) Admit(peer oncrpc.Peer) (oncrpc.Handler, error) {
 	c := &conn{server: s, peer: peer}
@@ -121,7 +136,27 @@ func (s *Server) Admit(peer oncrpc.Peer) (oncrpc.Handler, error) {
 		c.eviction = time.AfterFunc(strangerStay, peer.Disconnect)
 	}
 	s.counters.connections.Add(1)
-	return c, nil
+	s.connected.Store(c, nil)
+	return admitted{c}, nil
+}
+
+// admitted is a connection that is in Server.connected until it closes.
+type admitted struct{ *conn }
+
+func (a admitted) Close() {
+	a.server.connected.Delete(a.conn)
+	a.conn.Close()
+}
+
+// present reports whether a session's client is connected, or has yet to learn
+// of a restart. Session 0 is the server's own process.
+func (s *Server) present(id persist.SessionID) bool {
+	se := s.sessions.find(id)
+	if se == nil {
+		return id == 0
+	}
+	_, connected := s.connected.Load(se.conn.Load())
+	return connected || se.reclaiming.Load()
 }
 
 func (s *Server) welcomes(peer oncrpc.Peer) bool {

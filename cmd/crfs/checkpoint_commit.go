@@ -23,7 +23,7 @@ func commitCommand() *cli.Command {
 and rm -r removes it. Committing it again changes nothing.
 
 The status is 6 if a file is still open for writing, and 5 if one had a failed
-write or lost its writer.
+write, lost its writer, or had its writer killed while the commit waited.
 
 Examples:
   crfs commit /ckpt/job/step-300

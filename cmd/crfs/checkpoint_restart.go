@@ -31,7 +31,7 @@ Example:
   dir=$(crfs latest --verify --set-aside /ckpt/job); status=$?`,
 		Flags: []cli.Flag{
 			&cli.BoolFlag{Name: "verify", Usage: "read each candidate through, and skip it if it is damaged"},
-			&cli.BoolFlag{Name: "set-aside", Usage: "rename damaged checkpoints and all uncommitted directories to " + vfs.AsidePrefix + "*"},
+			&cli.BoolFlag{Name: "set-aside", Usage: "rename damaged checkpoints and uncommitted directories that have no open writer to " + vfs.AsidePrefix + "*"},
 			timeoutFlag(queryTimeout),
 		},
 		Action: action(runLatest),
@@ -41,7 +41,8 @@ Example:
 type latestReport struct {
 	*checkpointReport                    // nil if there is none
 	Skipped           []checkpointReport `json:"skipped"`
-	SetAside          map[string]string  `json:"set_aside"` // new paths by old
+	SetAside          map[string]string  `json:"set_aside"`        // new paths by old
+	InUse             []checkpointReport `json:"in_use,omitempty"` // not set aside
 }
 
 func runLatest(t *task) error {
@@ -63,6 +64,10 @@ func runLatest(t *task) error {
 	for _, move := range moves {
 		report.SetAside[catalog.Join(parent, move.From)] = catalog.Join(parent, move.To)
 		t.warn("renamed %s to %s", printable(move.From), printable(move.To))
+	}
+	for _, cp := range choice.InUse {
+		report.InUse = append(report.InUse, reportOf(catalog.Join(parent, cp.Name), cp))
+		t.warn("left %s in place: %s", printable(cp.Name), cp.Problem)
 	}
 	if !catalog.IsVerdict(verdict) {
 		return verdict

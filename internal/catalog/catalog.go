@@ -8,6 +8,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"slices"
 	"strings"
 	"syscall"
@@ -70,11 +71,14 @@ func (c Catalog) Examine(ctx context.Context, dir string) (vfs.Checkpoint, error
 	return c.one(ctx, dir, "", vfs.CheckpointRequest{Op: vfs.OpExamine, Sizes: true})
 }
 
-// Commit seals dir. It gives files that are still open patience to close.
+// Commit seals dir. It gives files that are still open patience to close, and then
+// fails if their writers have died instead.
 func (c Catalog) Commit(ctx context.Context, dir string, patience time.Duration) (committed vfs.Checkpoint, err error) {
 	deadline := time.Now().Add(patience)
+	request := vfs.CheckpointRequest{Op: vfs.OpCommit, Sizes: true, Ticket: rand.Uint64() | 1}
 	err = poll(ctx, func() (bool, error) {
-		committed, err = c.one(ctx, dir, "", vfs.CheckpointRequest{Op: vfs.OpCommit, Sizes: true})
+		committed, err = c.one(ctx, dir, "", request)
+		request.Cookie = 1
 		if errors.Is(err, vfs.ErrStillOpen) && time.Now().Before(deadline) {
 			c.report("waiting for files to be closed", 0, 0)
 			return false, nil

@@ -28,6 +28,7 @@ const attempts = 10
 type Choice struct {
 	Checkpoint vfs.Checkpoint
 	Damaged    []vfs.Checkpoint // newer ones, newest first
+	InUse      []vfs.Checkpoint // directories that were not set aside, with why as their Problem
 }
 
 // Latest finds the last good checkpoint in parent. With verify it reads each
@@ -123,7 +124,8 @@ func (c Catalog) LatestAlone(ctx context.Context, parent string, verify bool) (c
 		if choice, verdict = c.Latest(ctx, parent, verify); !IsVerdict(verdict) {
 			return choice, moves, verdict
 		}
-		more, err := c.setAside(ctx, parent)
+		more, inUse, err := c.setAside(ctx, parent)
+		choice.InUse = inUse
 		if moves = append(moves, more...); err != nil {
 			return choice, moves, err
 		}
@@ -144,8 +146,9 @@ func IsVerdict(err error) bool {
 	return err == nil || errors.Is(err, ErrNone) || errors.Is(err, ErrDamaged)
 }
 
-// setAside hides the damaged and the uncommitted directories in parent.
-func (c Catalog) setAside(ctx context.Context, parent string) (moves []Move, err error) {
+// setAside hides the damaged and the uncommitted directories in parent, bar
+// those that are being written.
+func (c Catalog) setAside(ctx context.Context, parent string) (moves []Move, inUse []vfs.Checkpoint, err error) {
 	listing, err := c.List(ctx, parent, false)
 	for _, cp := range listing.Checkpoints {
 		if usable(cp) == nil || vfs.IsSetAside(cp.Name) {
@@ -156,14 +159,16 @@ func (c Catalog) setAside(ctx context.Context, parent string) (moves []Move, err
 			continue // another rank was first
 		}
 		if err != nil {
-			return moves, fmt.Errorf("set %q aside: %w", cp.Name, err)
+			return moves, inUse, fmt.Errorf("set %q aside: %w", cp.Name, err)
 		}
 		if vfs.IsSetAside(moved.Name) {
 			moves = append(moves, Move{cp.Name, moved.Name})
+		} else if moved.State == vfs.Uncommitted && moved.Problem != "" {
+			inUse = append(inUse, moved)
 		}
 	}
 	if errors.Is(err, syscall.ENOENT) {
 		err = nil
 	}
-	return moves, err
+	return moves, inUse, err
 }

@@ -56,6 +56,7 @@ func (s *Service) adopt(ctx context.Context, fs persist.Export, c found) error {
 	if err := fs.Rename(renamer, parent, adoptingName, parent, name, vfs.NoReplace); err != nil {
 		return err
 	}
+	s.refresh(fs, top)
 	s.counters.adopted.Add(1)
 	return nil
 }

@@ -155,7 +155,7 @@ func TestACopyWithADamagedPlaceIsNeverTakenForNone(t *testing.T) {
 	s.wait("job/2")
 
 	s.ok(os.WriteFile(place, whole, 0o600))
-	s.service.changed()
+	s.retry()
 	s.lists("job", "moved:evicted 2:drained")
 	s.refused(errOf(s.catalog().Latest(t.Context(), "other", false)), catalog.ErrNone, "")
 	newSite(t, drainAt(t, drainDir)).lists("job", "moved:evicted 2:evicted")
@@ -183,7 +183,7 @@ func TestABareMountPointIsNotTakenForTheDrain(t *testing.T) {
 	s.refused(errOf(s.read("job/1/data")), vfs.ErrLater, "")
 	s.refused(errOf(s.catalog().Latest(t.Context(), "other", false)), vfs.ErrDrainAway, "mount")
 	mount()
-	s.service.changed()
+	s.retry()
 	s.lists("job", "1:evicted 2:drained")
 }
 
@@ -203,7 +203,7 @@ func TestADrainThatWasEmptiedOnPurposeIsFilledAgain(t *testing.T) {
 	s.save(1, 10)
 	s.unmount(drainDir)
 	s.ok(os.WriteFile(drainDir+"/crfs-drain", nil, 0o600))
-	s.service.changed()
+	s.retry()
 	s.lists("job", "1:drained")
 	next := newSite(t, drainAt(t, drainDir))
 	next.settle()

@@ -2,13 +2,14 @@ package checkpoint
 
 import (
 	"errors"
-	"fmt"
 	"io/fs"
-	"slices"
+	"math"
 	"strings"
 	"syscall"
+	"time"
 
 	"github.com/crfs/crfs/internal/crfsproto"
+	"github.com/crfs/crfs/internal/drain"
 	"github.com/crfs/crfs/internal/vfs"
 	"github.com/crfs/crfs/persist"
 )
@@ -33,6 +34,8 @@ func explain(err error) error {
 		return refuse(vfs.ErrStillOpen, "%q is still open for writing; close it, or take a snapshot", cause.Path)
 	case errors.Is(err, persist.ErrTorn):
 		return refuse(vfs.ErrNotWhole, "%q had a failed write or lost its writer; write it again or remove it", cause.Path)
+	case errors.Is(err, persist.ErrWriterKilled):
+		return refuse(vfs.ErrNotWhole, "the writer of %q was killed; write it again or remove it", cause.Path)
 	case errors.Is(err, syscall.ENAMETOOLONG):
 		return refuse(syscall.ENAMETOOLONG, "%.100q...: %v; move it higher up", cause.Path, cause.Err)
 	case errors.Is(err, persist.ErrNested):
@@ -41,33 +44,93 @@ func explain(err error) error {
 	return refuse(vfs.Errno(err), "%q: %v", cause.Path, cause.Err)
 }
 
-func (s *Service) commit(fs persist.Export, who vfs.Cred, dir vfs.Handle) error {
+// The times since which a writer's death refuses a commit.
+const (
+	anyDeath vfs.Time = 0
+	noDeath  vfs.Time = math.MaxInt64
+)
+
+// triesApart is the longest gap between the tries of one commit that has no ticket.
+const triesApart = 10 * time.Second
+
+// waiter is a commit that is tried again and again while files are open.
+type waiter struct {
+	dir    vfs.Handle
+	ticket uint64 // 0 from an older client, whose commits only time tells apart
+}
+
+type wait struct {
+	since   vfs.Time
+	lastTry time.Time // that found a file open
+}
+
+// commitAsked is one try of an explicit commit. One that has had to wait for
+// its writers does not take their deaths for the end of their work.
+func (s *Service) commitAsked(fs persist.Export, who vfs.Cred, request vfs.CheckpointRequest) error {
+	key, since := waiter{request.Dir, request.Ticket}, noDeath
+	w, known := s.waits.Get(key)
+	switch {
+	case known && (key.ticket != 0 || time.Since(w.lastTry) < triesApart):
+		since = w.since
+	case request.Cookie != 0: // it began to wait before this server started
+		since, w.since = anyDeath, anyDeath
+	default:
+		w.since = vfs.Time(time.Now().UnixNano())
+	}
+	err := s.commit(fs, who, request.Dir, since)
+	if errors.Is(err, vfs.ErrStillOpen) {
+		s.waits.Add(key, wait{w.since, time.Now()})
+	} else if since != noDeath && errors.Is(err, vfs.ErrNotWhole) {
+		s.noteRefusal(fs.In(persist.Request{}), request.Dir, "a commit that waited for its writers failed: "+err.Error())
+	}
+	return err
+}
+
+func (s *Service) commit(fs persist.Export, who vfs.Cred, dir vfs.Handle, since vfs.Time) error {
 	if dir == fs.Root() {
 		return refuse(syscall.EINVAL, "the top directory cannot be a checkpoint; commit a directory beneath it")
 	}
-	if _, err := fs.Seal(who, dir); err != nil {
+	if _, err := fs.SealUnlessKilled(who, dir, since); err != nil {
 		return explain(err)
 	}
-	s.problems.Remove(dir)
-	s.knownDamage.Purge() // such a file may now be in a checkpoint that is not marked
-	s.changed()
+	s.noteRefusal(unstable(fs), dir, "")
+	s.sealed(fs, dir)
 	return nil
 }
 
-// changed tells the workers that a checkpoint has come, gone or moved.
-func (s *Service) changed() {
-	s.retainer.wake()
-	s.drainer.wake()
-	s.evictor.wake()
+func (s *Service) sealed(fs persist.Export, dir vfs.Handle) {
+	s.knownDamage.Purge() // such a file may now be in a checkpoint that is not marked
+	s.refresh(fs, dir)
 }
 
 func (s *Service) uncommit(fs persist.Export, who vfs.Cred, dir vfs.Handle) error {
 	if err := fs.Unseal(who, dir); err != nil {
 		return explain(err)
 	}
-	s.problems.Remove(dir)
-	s.changed()
+	s.noteRefusal(unstable(fs), dir, "")
+	s.refresh(fs, dir)
 	return nil
+}
+
+// refusalOf returns why a directory stayed uncommitted, if that was noted.
+func refusalOf(fs persist.Export, dir vfs.Handle) string {
+	reason, _ := readNote[drain.Name](fs, dir, refusalNote) // a directory that is gone has none
+	return string(reason)
+}
+
+// noteRefusal keeps a reason for listings, or with an empty one forgets it.
+func (s *Service) noteRefusal(fs persist.Export, dir vfs.Handle, reason string) {
+	var err error
+	switch clipped := clip(reason); {
+	case refusalOf(fs, dir) == string(clipped):
+	case reason == "":
+		err = fs.SetNote(dir, refusalNote, nil)
+	default:
+		err = writeNote(fs, dir, refusalNote, clipped)
+	}
+	if err != nil && !isGone(err) {
+		s.unnoted.Do(func() { s.log.Warn("cannot note why a directory is not committed", "reason", reason, "error", err) })
+	}
 }
 
 func (s *Service) clone(fs persist.Export, who vfs.Cred, request vfs.CheckpointRequest) (vfs.Handle, error) {
@@ -78,37 +141,6 @@ func (s *Service) clone(fs persist.Export, who vfs.Cred, request vfs.CheckpointR
 	if err != nil {
 		return "", explain(err)
 	}
-	s.changed()
+	s.sealed(fs, copied.Handle)
 	return copied.Handle, nil
-}
-
-// setAside hides a damaged or uncommitted directory. It leaves alone one that
-// is a good checkpoint by now, or that has checkpoints beneath it.
-func (s *Service) setAside(fs persist.Export, once persist.Request, who vfs.Cred, dir vfs.Handle) error {
-	at, err := locate(fs, dir)
-	if err != nil || vfs.IsSetAside(at.name) {
-		return err
-	}
-	if cp, sealed := find(fs, dir); sealed && cp.Damage == "" || !sealed && holdsCheckpoints(fs, at.path) {
-		return nil
-	}
-	attr, err := fs.GetAttr(who, dir)
-	if err != nil {
-		return err
-	}
-	name := fmt.Sprintf("%s%d-%s", vfs.AsidePrefix, attr.Ino, at.name)
-	s.triggers.cancel(dir)
-	for name = name[:min(len(name), vfs.MaxName-4)]; len(name) <= vfs.MaxName; name += "+" {
-		if _, err := fs.Lookup(who, at.parent, name); err != nil {
-			break
-		}
-	}
-	return fs.In(once).Rename(who, at.parent, at.name, at.parent, name, vfs.NoReplace)
-}
-
-func holdsCheckpoints(fs persist.Export, dirPath string) bool {
-	return dirPath == "" || slices.ContainsFunc(fs.Seals(), func(seal persist.Seal) bool {
-		at, err := fs.Path(seal.Dir)
-		return err == nil && strings.HasPrefix(at, dirPath+"/")
-	})
 }

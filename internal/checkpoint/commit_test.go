@@ -243,7 +243,7 @@ func TestPoliciesCommitOnRenamesAlone(t *testing.T) {
 		s.service.triggers.mu.Lock()
 		s.service.triggers.waiting[0].expires = time.Time{}
 		s.service.triggers.mu.Unlock()
-		s.examine("job")
+		s.listing("job")
 		s.ok(killed.Close(vfs.Complete))
 		if cp := s.examine("job/step-2"); cp.State != vfs.Uncommitted || !strings.Contains(cp.Problem, `"data" is still open`) {
 			t.Errorf("a directory whose job closed it much later is %+v", cp)

@@ -16,31 +16,6 @@ const (
 
 var errEnough = errors.New("stop the walk")
 
-type size struct{ files, bytes int64 }
-
-// measure counts a tree's regular files. It gives up where who may not go on.
-func measure(fs persist.Export, who vfs.Cred, dir vfs.Handle) (total size, err error) {
-	err = walk(fs, who, dir, func(_ string, entry vfs.Entry) error {
-		if isFile(entry.Attr) {
-			total.files++
-			total.bytes += entry.Attr.Size
-		}
-		return nil
-	})
-	return total, err
-}
-
-func (s *Service) sizeOf(cp checkpoint) size {
-	total, known := s.sizes.Get(cp.seal.Sequence)
-	if !known {
-		var err error
-		if total, err = measure(cp.fs, root, cp.seal.Dir); err == nil {
-			s.sizes.Add(cp.seal.Sequence, total)
-		}
-	}
-	return total
-}
-
 func (s *Service) examine(fs persist.Export, who vfs.Cred, dir vfs.Handle, sizes bool) (vfs.Checkpoint, error) {
 	at, err := locate(fs, dir)
 	if err != nil {
@@ -57,15 +32,15 @@ func (s *Service) examine(fs persist.Export, who vfs.Cred, dir vfs.Handle, sizes
 	} else if fs.WithdrawnByRepair(dir) {
 		s.describeRepaired(&described, fs, dir)
 	} else {
-		described.Problem, _ = s.problems.Get(dir)
+		described.Problem = refusalOf(fs, dir)
 	}
 	if !attr.Permits(who, vfs.Read|vfs.Execute) {
 		described.Problem, described.DrainedBytes = "", 0 // a problem may name a file
 		return described, nil
 	}
-	var total size
+	var total contents
 	if sizes && sealed {
-		total = s.sizeOf(cp)
+		total, _ = s.contentsOf(cp) // or it has just been withdrawn
 	} else if sizes {
 		total, _ = measure(fs, who, dir) // as much as can be seen of a tree that may be changing
 	}
@@ -92,10 +67,7 @@ func (s *Service) describe(described *vfs.Checkpoint, cp checkpoint, at location
 		described.State = vfs.Committed
 	case !s.isDrained(cp) || string(cp.Placed) != at.path:
 		described.State = vfs.Draining
-		if now := s.transfer.Load(); now != nil && now.sequence == cp.seal.Sequence {
-			described.DrainedBytes = now.doneBytes.Load()
-		}
-		described.Problem, _ = s.problems.Get(cp.seal.Dir)
+		described.DrainedBytes, described.Problem = s.drainProgress(cp)
 	case cp.Evicted:
 		described.State = vfs.Evicted
 	default:

@@ -118,7 +118,7 @@ func TestDamageIsNotDrained(t *testing.T) {
 	s.flip("job/1/data")
 	bringBack()
 	s.wait("job/2")
-	s.service.changed()
+	s.retry()
 	s.lists("job", "1:damaged 2:drained")
 	if s.copies() != 1 {
 		t.Errorf("the drain holds %d copies", s.copies())
@@ -133,7 +133,7 @@ func throttled(t *testing.T) (*site, string) {
 	s.save(1, mebibyte)
 	rig.Eventually(t, "the copy starts", func() bool {
 		files, err := filepath.Glob(drainDir + "/parts/*")
-		return err == nil && len(files) == 1 && s.service.transfer.Load() != nil
+		return err == nil && len(files) == 1
 	})
 	s.config.BytesPerSecond = 0
 	return s, drainDir
@@ -178,7 +178,7 @@ func TestPruningSparesACopyThatIsStillRead(t *testing.T) {
 	s.ok(err)
 	s.ok(s.write(file, []byte("more"), 1000))
 	s.ok(file.Close(vfs.Complete))
-	s.service.changed()
+	s.retry()
 	s.settle()
 	s.expect("work/data", append(stepData(1, 1000), "more"...))
 	if spared != 2 || s.copies() != 1 {
@@ -211,7 +211,7 @@ func TestACopyIsDeletedOnlyOnceItsLastReaderIsDurablyGone(t *testing.T) {
 	s.lists("job", "2:drained")
 	stop := recordCrashes(t, s.medium, drainDir, new(atomic.Int32))
 	s.removeAll("work") // as unstable as the end of a recall
-	s.service.changed()
+	s.retry()
 	s.settle()
 	atFirstFence, err := filepath.Glob(stop()[0].drainDir + "/manifests/*")
 	if s.ok(err); len(atFirstFence) != 2 || s.copies() != 1 {

@@ -3,69 +3,117 @@ package checkpoint
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
-	"io"
 	"path"
 	"slices"
-	"strings"
 	"sync/atomic"
-	"syscall"
+	"time"
 
 	"github.com/crfs/crfs/internal/drain"
 	"github.com/crfs/crfs/internal/vfs"
-	"github.com/crfs/crfs/persist"
 )
 
-// transfer is the copy being written.
+// transfer is the drain's work on one checkpoint. While it lasts, neither the
+// pass of another parent nor the pruner touches that copy.
 type transfer struct {
-	sequence  uint64
+	copy      drain.ID
 	doneBytes atomic.Int64
 	damage    atomic.Pointer[string] // found in the source
 }
 
-// drainAll goes oldest first, so that space can be freed early. A checkpoint
+// drainParent goes oldest first, so that space can be freed early. A checkpoint
 // that fails does not hold up the others.
-func (s *Service) drainAll(ctx context.Context) error {
-	if s.drain == nil {
-		return nil
-	}
-	mark, ready, err := s.adoptAll(ctx)
-	if !ready {
-		err = cmp.Or(err, errors.New("the drain has yet to be read"))
-		for _, cp := range s.all() {
-			s.problems.Add(cp.seal.Dir, err.Error())
-		}
+func (s *Service) drainParent(ctx context.Context, parent vfs.Handle) error {
+	defer s.pruner.wake(everything)
+	mark, err := s.awaitSurvey(ctx)
+	if err != nil {
 		return err
 	}
-	for _, cp := range s.all() {
-		if failure := s.drainOne(ctx, cp, &mark); failure != nil && cp.stands() == nil {
-			err = fmt.Errorf("drain %s: %w", s.drain, failure)
-			s.problems.Add(cp.seal.Dir, err.Error())
-		} else {
-			s.problems.Remove(cp.seal.Dir)
+	for rank := uint64(0); ctx.Err() == nil; {
+		cp, now := s.beginTransfer(parent, rank)
+		if now == nil {
+			break
+		}
+		failure := s.drainOne(ctx, cp, now, &mark)
+		s.endTransfer(cp, failure)
+		if rank = cp.rank() + 1; failure == nil && s.drainer.crowded() {
+			s.drainer.wake(parent) // at the back of the queue
+			break
 		}
 	}
-	for _, e := range s.exports {
-		err = cmp.Or(err, s.deleteLoose(ctx, e.Export, mark))
-	}
-	return err
+	return withIndex(s, func(ix *index) error {
+		if f := ix.families[parent]; f != nil {
+			if i := slices.IndexFunc(f.toDrain, func(e *entry) bool { return e.failure != nil }); i >= 0 {
+				return f.toDrain[i].failure
+			}
+		}
+		return nil
+	})
 }
 
-func (s *Service) drainOne(ctx context.Context, cp checkpoint, mark *string) error {
-	at, err := cp.fs.Path(cp.seal.Dir)
-	if err = cmp.Or(ctx.Err(), err); err != nil || isWork(path.Base(at)) {
-		return err
+// beginTransfer takes a parent's next checkpoint from a rank on, if there is one.
+// One that has just failed sits out its pause, however many commits come.
+func (s *Service) beginTransfer(parent vfs.Handle, rank uint64) (checkpoint, *transfer) {
+	ix, now := &s.index, time.Now()
+	ix.mu.Lock()
+	defer ix.mu.Unlock()
+	f := ix.families[parent]
+	if f == nil {
+		return checkpoint{}, nil
 	}
-	cp = load(cp.fs, cp.seal)
-	if moved := s.isDrained(cp) && string(cp.Placed) != at; !moved && !s.waitsToDrain(cp) {
-		return nil
+	for _, e := range f.toDrain[f.toDrain.search(rank):] {
+		if (e.failure == nil || !now.Before(e.retryAt)) && ix.transfers[e.seal.Sequence] == nil {
+			t := &transfer{copy: cmp.Or(e.Copy, drain.NewID(e.name, e.committed()))}
+			ix.transfers[e.seal.Sequence] = t
+			return e.checkpoint, t
+		}
 	}
-	if err := s.claim(ctx, mark); err != nil {
+	return checkpoint{}, nil
+}
+
+func (s *Service) endTransfer(cp checkpoint, failure error) {
+	ix := &s.index
+	s.refresh(cp.fs, cp.seal.Dir)
+	ix.mu.Lock()
+	defer ix.mu.Unlock()
+	delete(ix.transfers, cp.seal.Sequence)
+	e := ix.byDir[cp.seal.Dir]
+	if e == nil || e.seal != cp.seal || !e.needsDrain() {
+		return
+	}
+	if failure != nil {
+		failure = fmt.Errorf("drain %s: %w", s.drain, failure)
+		e.pause = nextPause(e.pause)
+		e.retryAt = time.Now().Add(e.pause)
+		s.evictor.wake(everything) // which may have been waiting for it
+	}
+	ix.amend(e, func() { e.failure = failure })
+	s.drainer.wake(e.parent) // it may have moved meanwhile, even to another parent
+}
+
+// drainProgress describes a checkpoint that needs the drain.
+func (s *Service) drainProgress(cp checkpoint) (doneBytes int64, problem string) {
+	ix, failure := &s.index, s.sighting.Load().unready
+	ix.mu.Lock()
+	defer ix.mu.Unlock()
+	if now := ix.transfers[cp.seal.Sequence]; now != nil {
+		doneBytes = now.doneBytes.Load()
+	}
+	if e := ix.byDir[cp.seal.Dir]; e != nil {
+		failure = cmp.Or(failure, e.failure)
+	}
+	if failure != nil {
+		problem = failure.Error()
+	}
+	return doneBytes, problem
+}
+
+func (s *Service) drainOne(ctx context.Context, cp checkpoint, now *transfer, mark *string) error {
+	if err := cmp.Or(cp.stands(), s.claim(ctx, mark)); err != nil {
 		return err
 	}
 	if s.waitsToDrain(cp) {
-		return s.copyOut(ctx, cp, at, *mark)
+		return s.copyOut(ctx, cp, now, *mark)
 	}
 	place, err := s.placeOf(cp)
 	if err != nil || isWork(path.Base(string(place.Path))) {
@@ -74,26 +122,38 @@ func (s *Service) drainOne(ctx context.Context, cp checkpoint, mark *string) err
 	if err := s.drain.SetPlace(ctx, cp.Copy, place); err != nil {
 		return err
 	}
-	return s.update(&cp, func(r *record) { r.Placed = place.Path })
+	return s.recordPlace(cp, place, *mark, false)
 }
 
-func (s *Service) copyOut(ctx context.Context, cp checkpoint, at, mark string) error {
+// recordPlace notes what the drain was told, unless a survey has overtaken that.
+func (s *Service) recordPlace(cp checkpoint, place drain.Place, mark string, copied bool) error {
+	s.surveying.Lock()
+	defer s.surveying.Unlock()
+	if s.adoptionOf(cp.fs).Mark != mark {
+		return errReplaced
+	}
+	if place.Order != s.orderOf(cp) {
+		place.Path = ""
+	}
+	return s.update(&cp, func(r *record) {
+		if r.Placed = place.Path; copied {
+			r.DrainedTo = s.drain.String()
+		}
+	})
+}
+
+func (s *Service) copyOut(ctx context.Context, cp checkpoint, now *transfer, mark string) error {
 	resume := cp.Copy != ""
 	if !resume {
 		// If the checkpoint is withdrawn half way, this has its remains deleted.
-		id := drain.NewID(path.Base(at), cp.committed())
-		if err := loosen(cp.fs, id); err != nil {
+		if err := loosen(cp.fs, now.copy); err != nil {
 			return err
 		}
-		if err := s.update(&cp, func(r *record) { r.Copy = id }); err != nil {
+		if err := s.update(&cp, func(r *record) { r.Copy = now.copy }); err != nil {
 			return err
 		}
 	}
-	now := &transfer{sequence: cp.seal.Sequence}
-	s.transfer.Store(now)
-	defer s.transfer.Store(nil)
-
-	placed, err := s.writeCopy(ctx, cp, now, resume)
+	place, err := s.writeCopy(ctx, cp, now, resume)
 	if problem := now.damage.Load(); problem != nil {
 		return s.setDamage(cp, *problem)
 	}
@@ -103,177 +163,10 @@ func (s *Service) copyOut(ctx context.Context, cp checkpoint, at, mark string) e
 	if err := fasten(cp.fs, cp.Copy); err != nil {
 		return err
 	}
-	if err := s.update(&cp, func(r *record) { r.DrainedTo, r.Placed = s.drain.String(), placed }); err != nil {
+	if err := s.recordPlace(cp, place, mark, true); err != nil {
 		return err
 	}
 	s.counters.drained.Add(1)
-	s.log.Info("drained a checkpoint", "export", cp.fs.Name(), "path", string(placed), "copy", s.drain.FilesOf(cp.Copy))
-	s.evictor.wake()
-	s.retainer.wake()
+	s.log.Info("drained a checkpoint", "export", cp.fs.Name(), "path", string(place.Path), "copy", s.drain.FilesOf(cp.Copy))
 	return nil
-}
-
-// writeCopy returns the path that the drain was told.
-func (s *Service) writeCopy(ctx context.Context, cp checkpoint, now *transfer, resume bool) (placed drain.Name, err error) {
-	entries, handles, err := manifestOf(cp, now)
-	if err != nil {
-		return "", err
-	}
-	sent := make([]atomic.Int64, len(entries))
-	err = s.drain.Write(ctx, cp.Copy, drain.Source{
-		Entries: entries, Parallel: s.parallel, Resume: resume,
-		Open: func(ctx context.Context, index int) (io.ReaderAt, error) {
-			file, err := cp.fs.Stateless(root, handles[index], vfs.Read)
-			return &outgoing{s, ctx, cp, now, file, entries[index].Path, &sent[index]}, err
-		},
-		Copied: func(index int) { now.doneBytes.Add(entries[index].Size - sent[index].Load()) },
-		Place: func() (drain.Place, error) {
-			place, err := s.placeOf(cp)
-			placed = place.Path
-			return place, cmp.Or(cp.stands(), err)
-		},
-	})
-	if err != nil {
-		return "", err
-	}
-	// A restored file may still read from an older copy, which may be deleted by hand.
-	return placed, evictFiles(cp, entries, false)
-}
-
-// outgoing reads a file for the drain, at the pace allowed.
-type outgoing struct {
-	service   *Service
-	ctx       context.Context
-	cp        checkpoint
-	transfer  *transfer
-	file      persist.File
-	path      drain.Name
-	sentBytes *atomic.Int64
-}
-
-func (o *outgoing) ReadAt(into []byte, offset int64) (int, error) {
-	if err := cmp.Or(o.service.pacer.wait(o.ctx, len(into)), o.cp.stands()); err != nil {
-		return 0, err
-	}
-	count, err := o.file.Read(into, offset)
-	if err == nil && count < len(into) {
-		err = io.EOF
-	}
-	o.sentBytes.Add(int64(count))
-	o.transfer.doneBytes.Add(int64(count))
-	o.service.counters.drainedBytes.Add(uint64(count))
-	return count, o.transfer.notice(string(o.path), err)
-}
-
-// notice keeps damage in the source apart from the drain's own failures.
-func (t *transfer) notice(path string, err error) error {
-	if isDamage(err) {
-		problem := fmt.Sprintf("%q: %v", path, err)
-		t.damage.Store(&problem)
-	}
-	return err
-}
-
-func manifestOf(cp checkpoint, now *transfer) (entries []drain.Entry, handles []vfs.Handle, err error) {
-	firstNames := map[vfs.Handle]drain.Name{}
-	err = walk(cp.fs, root, cp.seal.Dir, func(path string, file vfs.Entry) error {
-		entry, err := entryOf(cp.fs, path, file)
-		if !isDir(file.Attr) && file.Attr.Nlink > 1 {
-			if entry.LinkTo = firstNames[file.Handle]; entry.LinkTo == "" {
-				firstNames[file.Handle] = entry.Path
-			}
-		}
-		entries, handles = append(entries, entry), append(handles, file.Handle)
-		return now.notice(path, err)
-	})
-	return entries, handles, err
-}
-
-func entryOf(fs persist.Export, path string, file vfs.Entry) (entry drain.Entry, err error) {
-	attr := file.Attr
-	entry = drain.Entry{
-		Path: drain.Name(path), Mode: attr.Mode, UID: attr.UID, GID: attr.GID,
-		Atime: attr.Atime, Mtime: attr.Mtime, Major: attr.Major, Minor: attr.Minor,
-	}
-	switch attr.Type() {
-	case syscall.S_IFREG:
-		entry.Size = attr.Size
-		entry.Sum, err = sumOf(fs, file.Handle)
-	case syscall.S_IFLNK:
-		var target string
-		target, err = fs.ReadLink(root, file.Handle)
-		entry.Target = drain.Name(target)
-	}
-	if err != nil {
-		return entry, err
-	}
-	names, err := fs.ListXattr(root, file.Handle)
-	for _, name := range names {
-		value, err := fs.GetXattr(root, file.Handle, name)
-		if err != nil {
-			return entry, err
-		}
-		entry.Xattrs = append(entry.Xattrs, drain.Xattr{Name: drain.Name(name), Value: value})
-	}
-	return entry, err
-}
-
-func sumOf(fs persist.Export, h vfs.Handle) (uint32, error) {
-	if origin, evicted, err := originOf(fs, h); evicted || err != nil {
-		return origin.Sum, err
-	}
-	file, err := fs.Stateless(root, h, vfs.Read)
-	if err != nil {
-		return 0, err
-	}
-	return file.Sum()
-}
-
-func (s *Service) placeOf(cp checkpoint) (drain.Place, error) {
-	at, err := cp.fs.Path(cp.seal.Dir)
-	place := drain.Place{
-		Export: drain.Name(cp.fs.Name()), Path: drain.Name(at), Store: s.store.Info().UUID,
-		Order: cmp.Or(cp.AdoptedOrder, s.adoptionOf(cp.fs).LastOrder+cp.seal.Sequence), Committed: cp.committed().UTC(),
-	}
-	if err != nil {
-		return place, err
-	}
-	dir, names := vfs.Entry{Handle: cp.fs.Root()}, strings.Split(at, "/")
-	for _, name := range names[:len(names)-1] {
-		if dir, err = cp.fs.Lookup(root, dir.Handle, name); err != nil {
-			return place, fmt.Errorf("%q is being renamed: %w", at, err)
-		}
-		ancestor, err := entryOf(cp.fs, name, dir)
-		if err != nil {
-			return place, err
-		}
-		place.Ancestors = append(place.Ancestors, ancestor)
-	}
-	return place, nil
-}
-
-// loosen has a copy deleted once nothing needs it, and fasten takes that back.
-func loosen(fs persist.Export, id drain.ID) error {
-	return writeNote(fs, fs.Root(), looseNote+string(id), true)
-}
-
-func fasten(fs persist.Export, id drain.ID) error {
-	return fs.SetNote(fs.Root(), looseNote+string(id), nil)
-}
-
-// deleteLoose spares a copy while any file still reads from it, such as one in
-// a restored directory.
-func (s *Service) deleteLoose(ctx context.Context, fs persist.Export, mark string) error {
-	loose, err := notedCopies(fs, looseNote)
-	for _, id := range loose {
-		if slices.ContainsFunc(inExport(fs), func(cp checkpoint) bool { return cp.Copy == id }) || s.store.SourceInUse(string(id)) {
-			continue
-		}
-		if failure := cmp.Or(s.drain.Delete(ctx, id), s.expectMark(ctx, mark)); failure != nil {
-			err = errors.Join(err, fmt.Errorf("delete %s: %w", s.drain.FilesOf(id), failure))
-		} else if failure := fasten(fs, id); failure != nil {
-			return failure
-		}
-	}
-	return err
 }

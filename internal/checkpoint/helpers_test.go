@@ -262,15 +262,21 @@ func (s *site) settle() {
 	s.Helper()
 	v := s.service
 	rig.Eventually(s.T, "the workers rest", func() bool {
-		for _, w := range []*worker{v.drainer, v.evictor, v.retainer} {
+		for w := range v.workers() {
 			w.mu.Lock()
 			defer w.mu.Unlock() // or the next could wake one that was seen to rest
-			if w.next != nil || w.running != nil {
+			if w.active > 0 {
 				return false
 			}
 		}
 		return true
 	})
+}
+
+// retry has the workers look at the drain again at once.
+func (s *site) retry() {
+	s.service.surveyor.wake(everything)
+	s.service.pruner.wake(everything)
 }
 
 // evict does at once what a lack of room would.

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"encoding/json"
 	"errors"
-	"slices"
 	"strings"
 	"time"
 
@@ -17,6 +16,7 @@ import (
 const (
 	recordNote   = "checkpoint" // on a checkpoint
 	policyNote   = "policy"     // on a parent
+	refusalNote  = "refusal"    // on a directory that stayed uncommitted: why
 	adoptionNote = "adoption"   // on an export's root
 	looseNote    = "loose/"     // likewise, with the ID of a copy to delete once nothing needs it
 	unplacedNote = "unplaced/"  // likewise, with the ID of a copy whose place cannot be read
@@ -96,28 +96,6 @@ func find(fs persist.Export, dir vfs.Handle) (checkpoint, bool) {
 	return load(fs, seal), true
 }
 
-// inExport returns an export's checkpoints, oldest first.
-func inExport(fs persist.Export) []checkpoint {
-	var found []checkpoint
-	for _, seal := range fs.Seals() {
-		found = append(found, load(fs, seal))
-	}
-	slices.SortFunc(found, byAge)
-	return found
-}
-
-// all returns every checkpoint, oldest first.
-func (s *Service) all() []checkpoint {
-	var found []checkpoint
-	for _, e := range s.exports {
-		found = append(found, inExport(e.Export)...)
-	}
-	slices.SortFunc(found, byAge)
-	return found
-}
-
-func byAge(a, b checkpoint) int { return cmp.Compare(a.rank(), b.rank()) }
-
 // rank puts what this store committed after all that it adopted, whichever came
 // into it first, and trusts no clock.
 func (cp checkpoint) rank() uint64 {
@@ -153,6 +131,7 @@ func (s *Service) update(cp *checkpoint, change func(*record)) error {
 	if change(&cp.record); cp.record == before {
 		return nil
 	}
+	defer s.refresh(cp.fs, cp.seal.Dir)
 	return writeNote(cp.fs, cp.seal.Dir, recordNote, cp.record)
 }
 

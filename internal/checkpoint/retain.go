@@ -1,6 +1,7 @@
 package checkpoint
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -22,58 +23,63 @@ const (
 )
 
 func (s *Service) awaitRetention(fs persist.Export, dir vfs.Handle) {
-	if policyOver(fs, dir).Keep > 0 {
-		s.retainer.await(retentionPatience)
+	if parent, err := fs.Lookup(root, dir, ".."); err == nil && policyOver(fs, dir).Keep > 0 {
+		s.retainer.await(parent.Handle, retentionPatience)
 	}
 }
 
-// family is the checkpoints that one policy governs, newest first.
-type family struct {
-	policy  policy
-	members []checkpoint
-}
-
-func (s *Service) retainAll(ctx context.Context) (err error) {
-	for _, e := range s.exports {
-		if e.ReadOnly {
-			continue
+// retainParent is the retainer's pass.
+func (s *Service) retainParent(ctx context.Context, parent vfs.Handle) error {
+	f := withIndex(s, func(ix *index) *family { return ix.families[parent] })
+	if f == nil || f.shelf.readOnly {
+		return nil
+	}
+	fs := f.shelf.fs
+	attr, err := fs.GetAttr(root, parent)
+	p, noteErr := readNote[policy](fs, parent, policyNote)
+	if err = cmp.Or(err, noteErr); err == nil && p.Keep > 0 {
+		if !f.swept {
+			err = s.finishRemovals(fs, parent)
 		}
-		for parent, f := range families(e.Export) {
-			if failure := errors.Join(s.finishRemovals(e.Export, parent), s.retain(ctx, parent, f)); failure != nil && !isGone(failure) {
-				err = failure
-			}
-		}
+		err = errors.Join(err, s.retain(ctx, vfs.Entry{Handle: parent, Attr: attr}, p))
+		f.swept = err == nil
+	}
+	if isGone(err) {
+		return nil
 	}
 	return err
-}
-
-func families(fs persist.Export) map[vfs.Handle]family {
-	byParent := map[vfs.Handle]family{}
-	for _, cp := range slices.Backward(inExport(fs)) {
-		p := policyOver(fs, cp.seal.Dir)
-		if at, err := locate(fs, cp.seal.Dir); err == nil && p.Keep > 0 && !vfs.IsSetAside(at.name) && !isWork(at.name) {
-			byParent[at.parent] = family{p, append(byParent[at.parent].members, cp)}
-		}
-	}
-	return byParent
 }
 
 // surplus returns the newest checkpoint that is not known to be damaged, and
 // those that the policy no longer wants. Pruning spares the newest whole copy in
 // the drain, which is all that would outlive the store.
-func (s *Service) surplus(f family) (newest checkpoint, surplus []checkpoint) {
-	kept, copyKept := 0, !f.policy.PruneDrain
-	for _, cp := range f.members {
-		newestCopy := !copyKept && s.isDrained(cp) && cp.Damage == ""
+func (s *Service) surplus(parent vfs.Entry, p policy) (newest checkpoint, surplus []checkpoint) {
+	s.index.mu.Lock()
+	defer s.index.mu.Unlock()
+	f := s.index.families[parent.Handle]
+	if f == nil || len(f.members) <= p.Keep {
+		return newest, nil
+	}
+	if s.unnoticedWithdrawals() > 0 { // one that is gone must not count as kept
+		for _, e := range slices.Clone(f.members) {
+			s.dropped(e)
+		}
+	}
+	kept, copyKept := 0, !p.PruneDrain
+	for _, e := range slices.Backward(f.members) {
+		if e.hidden() || !p.governs(&parent.Attr, &e.attr) {
+			continue
+		}
+		newestCopy := !copyKept && e.drained && e.whole
 		copyKept = copyKept || newestCopy
 		switch {
-		case kept == f.policy.Keep:
-			if !s.waitsToDrain(cp) && !newestCopy {
-				surplus = append(surplus, cp)
+		case kept == p.Keep:
+			if !e.waiting && !newestCopy {
+				surplus = append(surplus, e.checkpoint)
 			}
-		case cp.Damage == "":
+		case e.whole:
 			if kept++; kept == 1 {
-				newest = cp
+				newest = e.checkpoint
 			}
 		}
 	}
@@ -81,25 +87,26 @@ func (s *Service) surplus(f family) (newest checkpoint, surplus []checkpoint) {
 }
 
 // retain removes nothing until it has seen that a checkpoint which stays is whole.
-func (s *Service) retain(ctx context.Context, parent vfs.Handle, f family) error {
-	newest, surplus := s.surplus(f)
+func (s *Service) retain(ctx context.Context, dir vfs.Entry, p policy) error {
+	parent := dir.Handle
+	newest, surplus := s.surplus(dir, p)
 	if len(surplus) == 0 {
 		return nil
 	}
 	if whole, err := s.proveWhole(ctx, newest); err != nil || !whole {
 		if err == nil || isGone(err) {
-			s.retainer.wake() // to count again without it
+			s.retainer.wake(parent) // to count again without it
 		}
 		return err
 	}
 	for _, cp := range slices.Backward(surplus) {
 		// Verifying takes time, in which anything may have changed.
 		at, err := locate(newest.fs, newest.seal.Dir)
-		if err != nil || at.parent != parent || newest.stands() != nil || policyOver(cp.fs, cp.seal.Dir).public() != f.policy.public() {
-			s.retainer.wake()
+		if err != nil || at.parent != parent || newest.stands() != nil || policyOver(cp.fs, cp.seal.Dir).public() != p.public() {
+			s.retainer.wake(parent)
 			return nil
 		}
-		if err := s.remove(cp, parent, f.policy.PruneDrain); err != nil && !isGone(err) {
+		if err := s.remove(cp, parent, p.PruneDrain); err != nil && !isGone(err) {
 			return err
 		}
 	}
@@ -144,13 +151,20 @@ func (s *Service) remove(cp checkpoint, parent vfs.Handle, prune bool) error {
 		// Its owner renamed or reopened it at the last moment.
 		return errors.Join(fasten(cp.fs, cp.Copy), cp.fs.Rename(renamer, parent, hidden, parent, at.name, vfs.NoReplace))
 	}
+	defer s.removed(cp.fs, cp.seal.Dir)
 	if err := errors.Join(removeTree(cp.fs, parent, hidden, moved), s.store.Sync()); err != nil {
 		return err
 	}
 	s.counters.removed.Add(1)
 	s.log.Info("retention removed a checkpoint", "export", cp.fs.Name(), "path", at.path)
-	s.drainer.wake()
 	return nil
+}
+
+// removed has the pruner look at a copy that a checkpoint's files have stopped reading.
+func (s *Service) removed(fs persist.Export, dir vfs.Handle) {
+	if s.refresh(fs, dir); s.drain != nil {
+		s.pruner.wake(everything)
+	}
 }
 
 // finishRemovals completes those that a crash cut short.
@@ -166,7 +180,7 @@ func (s *Service) finishRemovals(fs persist.Export, parent vfs.Handle) error {
 		if err != nil {
 			return err
 		}
-		defer s.drainer.wake()
+		defer s.removed(fs, entry.Handle)
 		return errors.Join(removeTree(fs, parent, listed.Name, entry), s.store.Sync())
 	})
 }

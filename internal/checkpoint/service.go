@@ -7,9 +7,10 @@
 //
 //	sealed ─ copy written and read back ─ drained ─ data dropped ─ evicted
 //
-// Three workers, for the drain, eviction and retention, each compare the seals
-// and records with what should be, and do what is missing. They keep no queue,
-// so recovery from a crash is just their first pass.
+// Workers for the drain, eviction and retention each compare the seals and
+// records with what should be, and do what is missing. They find their work in
+// an index that is built at the start, so recovery from a crash is just their
+// first pass.
 package checkpoint
 
 import (
@@ -25,6 +26,7 @@ import (
 	"time"
 
 	lru "github.com/hashicorp/golang-lru/v2"
+	"golang.org/x/time/rate"
 
 	"github.com/crfs/crfs/internal/drain"
 	"github.com/crfs/crfs/internal/vfs"
@@ -37,6 +39,8 @@ const (
 	// so that its first client normally finds them in place.
 	startPatience = 5 * time.Second
 	remembered    = 4096 // entries in each cache
+	// How many directories each worker serves at once.
+	drainLanes, retentionLanes, measureLanes = 64, 4, 2
 )
 
 // The service's own identities. No caller has the renamer's group, so the
@@ -58,29 +62,39 @@ type Config struct {
 	BytesPerSecond int64 // 0 is no limit
 	Parallel       int   // files at once; 0 is the default
 	Log            *slog.Logger
+	// Present reports whether a session's client may still be at work. If it is
+	// nil, every one may.
+	Present func(persist.SessionID) bool
 }
 
 // Service is safe for concurrent use.
 type Service struct {
 	store    *persist.Store
-	exports  []Export
+	exports  []*shelf
 	drain    *drain.Drain // nil if there is none
 	parallel int
+	spare    chan struct{} // the files at once that the parents share
 	pacer    *pacer
+	present  func(persist.SessionID) bool
 	log      *slog.Logger
 
-	drainer, evictor, retainer *worker
-	verifications              verifications
-	triggers                   triggers
-	pressure                   pressure
+	drainer, retainer         *worker // by parent
+	measurer                  *worker // by checkpoint
+	surveyor, pruner, evictor *worker
+	index                     index
+	verifications             verifications
+	triggers                  triggers
+	pressure                  pressure
 
 	records     sync.Mutex // makes a change to a record, or to a policy, atomic
-	sizes       *lru.Cache[uint64, size]
-	problems    *lru.Cache[vfs.Handle, string] // why a directory is not draining, or not committed
+	surveying   sync.Mutex // the same for adoption and the drain's mark; taken before records
+	waits       *lru.Cache[waiter, wait]
 	knownDamage *lru.Cache[vfs.Handle, struct{}]
-	transfer    atomic.Pointer[transfer]
+	unreadable  *lru.Cache[drain.ID, struct{}] // copies that have been logged as such
 	sighting    atomic.Pointer[sighting]
+	suspect     *checkpoint // the evictor's last failure
 	outage      outage
+	unnoted     rate.Sometimes // spaces the warnings about a refusal that could not be noted
 	counters    counters
 
 	life       context.Context
@@ -92,29 +106,49 @@ type Service struct {
 // Start takes over the store's hooks and starts the workers.
 func Start(store *persist.Store, exports []Export, config Config) (*Service, error) {
 	s := &Service{
-		store: store, exports: exports, drain: config.Drain, parallel: cmp.Or(config.Parallel, defaultParallel),
-		log: cmp.Or(config.Log, slog.Default()), sizes: newCache[uint64, size](),
-		problems: newCache[vfs.Handle, string](), knownDamage: newCache[vfs.Handle, struct{}](),
+		store: store, drain: config.Drain, parallel: cmp.Or(config.Parallel, defaultParallel), present: config.Present,
+		log: cmp.Or(config.Log, slog.Default()), waits: newCache[waiter, wait](),
+		knownDamage: newCache[vfs.Handle, struct{}](), unreadable: newCache[drain.ID, struct{}](),
 	}
+	for _, e := range exports {
+		s.exports = append(s.exports, &shelf{fs: e.Export, name: e.Name(), readOnly: e.ReadOnly})
+	}
+	if s.present == nil {
+		s.present = func(persist.SessionID) bool { return true }
+	}
+	s.spare, s.triggers.polling = make(chan struct{}, s.parallel-1), map[vfs.Handle]bool{}
 	s.life, s.stop = context.WithCancel(context.Background())
 	s.pacer = newPacer(config.BytesPerSecond, store.WrittenBytes, s.pressure.recent)
 	s.verifications.init()
+	s.unnoted.Interval = remindAfter
 	s.sighting.Store(&sighting{})
-	s.drainer, s.evictor, s.retainer = newWorker("drain", s.drainAll), newWorker("eviction", s.evictAll), newWorker("retention", s.retainAll)
+	s.surveyor, s.drainer = s.newWorker("reading the drain", s.adoptAll), s.newWorker("drain", s.drainParent)
+	s.pruner, s.evictor = s.newWorker("pruning the drain", s.deleteLoose), s.newWorker("eviction", s.evictAll)
+	s.retainer, s.measurer = s.newWorker("retention", s.retainParent), s.newWorker("measuring", s.measureAhead)
+	s.buildIndex()
 	store.SetHooks(persist.Hooks{Renamed: s.renamed, ReadEvicted: s.readEvicted, Full: s.full, Damaged: s.damaged})
 	adopting := s.anyAdoption(func(a adoption) bool { return !a.Done })
 	stranger := s.anyAdoption(func(a adoption) bool { return a.From == "" })
-	for _, w := range []*worker{s.drainer, s.evictor, s.retainer} {
-		s.spawn(func() { w.run(s.life, s.log) })
+	if s.drain != nil {
+		s.surveyor.wake(everything)
+		s.pruner.wake(everything)
+	}
+	for w, lanes := range s.workers() {
+		w.start(lanes)
 	}
 	if adopting {
 		// A directory that this store has never seen is more likely mistyped than away.
-		if s.drainer.await(startPatience); stranger && errors.Is(s.drainer.failure(), drain.ErrNoDirectory) {
+		if s.surveyor.await(everything, startPatience); stranger && errors.Is(s.surveyor.failure(), drain.ErrNoDirectory) {
 			s.Close()
 			return nil, fmt.Errorf("drain %s: %w", s.drain, drain.ErrNoDirectory)
 		}
 	}
 	return s, nil
+}
+
+// workers returns each with its lanes.
+func (s *Service) workers() map[*worker]int {
+	return map[*worker]int{s.surveyor: 1, s.pruner: 1, s.evictor: 1, s.drainer: drainLanes, s.retainer: retentionLanes, s.measurer: measureLanes}
 }
 
 func newCache[K comparable, V any]() *lru.Cache[K, V] {
@@ -149,8 +183,8 @@ func (s *Service) Serve(fs persist.Export, once persist.Request, who vfs.Cred, r
 			reply.AdoptionProblem = problem.Error()
 		}
 	}
-	s.commitTriggered()
-	dir := request.Dir
+	s.settleTriggers(fs, request)
+	dir, inUse := request.Dir, ""
 	switch request.Op {
 	case vfs.OpList:
 		reply.Checkpoints, reply.Cookie, err = s.list(fs, who, request)
@@ -166,14 +200,14 @@ func (s *Service) Serve(fs persist.Export, once persist.Request, who vfs.Cred, r
 		return reply, s.setPolicy(fs, who, dir, request.Policy)
 	case vfs.OpExamine:
 	case vfs.OpCommit:
-		err = s.commit(fs.In(once), who, dir)
+		err = s.commitAsked(fs.In(once), who, request)
 		s.awaitRetention(fs, dir)
 	case vfs.OpUncommit:
 		err = s.uncommit(fs.In(once), who, dir)
 	case vfs.OpSnapshot, vfs.OpRestore:
 		dir, err = s.clone(fs.In(once), who, request)
 	case vfs.OpSetAside:
-		err = s.setAside(fs, once, who, dir)
+		inUse, err = s.setAside(fs, once, who, dir)
 	default:
 		err = syscall.EOPNOTSUPP
 	}
@@ -183,6 +217,9 @@ func (s *Service) Serve(fs persist.Export, once persist.Request, who vfs.Cred, r
 	described, err := s.examine(fs, who, dir, request.Sizes)
 	if request.Op.Mutates() && vfs.Errno(err) == syscall.ESTALE {
 		err = nil // the change was made, and someone has removed the directory since
+	}
+	if request.Op == vfs.OpSetAside && described.State == vfs.Uncommitted {
+		described.Problem = inUse
 	}
 	reply.Checkpoints = []vfs.Checkpoint{described}
 	return reply, err

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/crfs/crfs/internal/drain"
+	"github.com/crfs/crfs/internal/vfs"
 	"github.com/crfs/crfs/persist"
 )
 
@@ -33,10 +34,12 @@ type adoption struct {
 	Done      bool   `json:"done"`       // all is offered, bar the copies noted as unplaced
 }
 
-// sighting is how the drainer last found the drain.
+// sighting is how the surveyor last found the drain.
 type sighting struct {
 	at       time.Time
 	problems map[string]error // by export
+	mark     string
+	unready  error // why nothing may be sent there
 }
 
 type found struct {
@@ -54,7 +57,7 @@ func (s *Service) adoptionOf(fs persist.Export) adoption {
 }
 
 func (s *Service) anyAdoption(matches func(adoption) bool) bool {
-	return s.drain != nil && slices.ContainsFunc(s.exports, func(e Export) bool { return matches(s.adoptionOf(e.Export)) })
+	return s.drain != nil && slices.ContainsFunc(s.exports, func(sh *shelf) bool { return matches(s.adoptionOf(sh.fs)) })
 }
 
 // mayLackCopies reports whether the drain may hold checkpoints that an export
@@ -64,11 +67,11 @@ func (s *Service) mayLackCopies(fs persist.Export) (lacks bool, problem error) {
 		return false, nil
 	}
 	unsure := func(last *sighting, a adoption) bool {
-		return a.Done && a.Mark == "" && time.Since(last.at) > blankFor && len(fs.Seals()) == 0
+		return a.Done && a.Mark == "" && time.Since(last.at) > blankFor && s.isEmpty(fs)
 	}
 	if unsure(s.sighting.Load(), s.adoptionOf(fs)) {
-		s.drainer.wake()
-		s.drainer.await(lookPatience)
+		s.surveyor.wake(everything)
+		s.surveyor.await(everything, lookPatience)
 	}
 	// The sighting is stored after the notes, so it is loaded before them.
 	last, a := s.sighting.Load(), s.adoptionOf(fs)
@@ -77,9 +80,29 @@ func (s *Service) mayLackCopies(fs persist.Export) (lacks bool, problem error) {
 	return problem != nil || !a.Done || len(unplaced) > 0 || unsure(last, a), problem
 }
 
-// adoptAll returns the drain's mark, and whether checkpoints may be sent there.
-// They may before adoption has finished, since that can need their room.
-func (s *Service) adoptAll(ctx context.Context) (mark string, ready bool, err error) {
+func (s *Service) isEmpty(fs persist.Export) bool {
+	return withIndex(s, func(*index) bool {
+		s.dropWithdrawn()
+		return s.shelfOf(fs).count == 0
+	})
+}
+
+// awaitSurvey returns the drain's mark as it is now, or why checkpoints may not
+// be sent there. They may before adoption has finished, since that can need
+// their room.
+func (s *Service) awaitSurvey(ctx context.Context) (mark string, err error) {
+	select {
+	case <-s.surveyor.wake(everything):
+	case <-ctx.Done():
+	}
+	last := s.sighting.Load()
+	return last.mark, cmp.Or(ctx.Err(), last.unready)
+}
+
+// adoptAll is the surveyor's pass.
+func (s *Service) adoptAll(ctx context.Context, _ vfs.Handle) (err error) {
+	s.surveying.Lock()
+	defer s.surveying.Unlock()
 	mark, away := s.drain.Mark(ctx)
 	if away == nil && mark == "" && s.anyAdoption(func(a adoption) bool { return a.Mark != "" }) {
 		away = drain.ErrUnmarked
@@ -88,15 +111,23 @@ func (s *Service) adoptAll(ctx context.Context) (mark string, ready bool, err er
 	for _, e := range s.exports {
 		failure := away
 		if away == nil {
-			failure = s.adoptInto(ctx, e.Export, mark)
+			failure = s.adoptInto(ctx, e.fs, mark)
 		}
 		if failure != nil {
 			err = fmt.Errorf("drain %s: %w", s.drain, failure)
-			problems[e.Name()] = err
+			problems[e.name] = err
 		}
 	}
-	s.sighting.Store(&sighting{time.Now(), problems})
-	return mark, away == nil && !s.anyAdoption(func(a adoption) bool { return !a.Surveyed || a.Mark != mark }), err
+	now := &sighting{at: time.Now(), problems: problems, mark: mark}
+	if away != nil || s.anyAdoption(func(a adoption) bool { return !a.Surveyed || a.Mark != mark }) {
+		now.unready = cmp.Or(err, errors.New("the drain has yet to be read"))
+	}
+	if last := s.sighting.Swap(now); last.unready != nil && now.unready == nil {
+		s.drainer.retryNow()
+		s.pruner.retryNow()
+		s.evictor.retryNow()
+	}
+	return err
 }
 
 // expectMark fails if the drain has been unmounted or replaced since it had mark.
@@ -112,6 +143,14 @@ func (s *Service) expectMark(ctx context.Context, mark string) error {
 
 // claim is expectMark before a write. It gives a blank drain its mark.
 func (s *Service) claim(ctx context.Context, mark *string) error {
+	if *mark == "" {
+		s.surveying.Lock()
+		defer s.surveying.Unlock()
+		last := s.sighting.Load() // another parent's pass may have been first
+		if *mark = last.mark; last.unready != nil {
+			return last.unready
+		}
+	}
 	if err := s.expectMark(ctx, *mark); err != nil || *mark != "" {
 		return err
 	}
@@ -120,13 +159,15 @@ func (s *Service) claim(ctx context.Context, mark *string) error {
 		return err
 	}
 	for _, e := range s.exports {
-		a := s.adoptionOf(e.Export)
+		a := s.adoptionOf(e.fs)
 		a.Mark = claimed
-		if err := writeNote(e.Export, e.Root(), adoptionNote, a); err != nil {
+		if err := writeNote(e.fs, e.fs.Root(), adoptionNote, a); err != nil {
 			return err
 		}
 	}
-	*mark = claimed
+	now := *s.sighting.Load()
+	*mark, now.mark = claimed, claimed
+	s.sighting.Store(&now)
 	return nil
 }
 
@@ -159,7 +200,6 @@ func (s *Service) adoptInto(ctx context.Context, fs persist.Export, mark string)
 	if err := s.recordSurvey(fs, &a, held, copies); err != nil {
 		return err
 	}
-	defer s.retainer.wake()
 	for _, c := range copies {
 		// One that has been deleted meanwhile must not hide the others.
 		if err := s.adopt(ctx, fs, c); err != nil && !errors.Is(err, drain.ErrNoCopy) {
@@ -188,10 +228,8 @@ func setOf(ids []drain.ID) map[drain.ID]bool {
 // those that might be among them but whose place cannot be read.
 func (s *Service) survey(ctx context.Context, fs persist.Export, ids []drain.ID) (copies []found, unplaced []drain.ID, err error) {
 	have := map[drain.ID]bool{}
-	for _, cp := range s.all() {
-		if at, err := locate(cp.fs, cp.seal.Dir); err == nil && at.name != adoptingName {
-			have[cp.Copy] = true
-		}
+	for _, cp := range s.matching(func(e *entry) bool { return e.name != adoptingName }) {
+		have[cp.Copy] = true
 	}
 	ids = slices.DeleteFunc(slices.Sorted(slices.Values(ids)), func(id drain.ID) bool { return have[id] })
 	places := make([]drain.Place, len(ids))
@@ -227,10 +265,7 @@ func (s *Service) recordSurvey(fs persist.Export, a *adoption, held map[drain.ID
 	if a.Surveyed && !renumber {
 		return nil
 	}
-	for _, cp := range inExport(fs) {
-		if !s.isDrained(cp) {
-			continue
-		}
+	for _, cp := range s.matching(func(e *entry) bool { return e.drained && e.shelf.name == fs.Name() }) {
 		err := s.update(&cp, func(r *record) {
 			if !held[r.Copy] {
 				r.DrainedTo = ""

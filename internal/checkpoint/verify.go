@@ -38,7 +38,8 @@ func (s *Service) verify(ctx context.Context, cp checkpoint, who vfs.Cred, p *pr
 	if cp.Lost {
 		return []vfs.CheckedFile{{Path: ".", Problem: string(cp.Damage)}}, nil
 	}
-	p.totalBytes.Store(s.sizeOf(cp).bytes)
+	total, _ := s.contentsOf(cp) // the walk below meets the same failure
+	p.totalBytes.Store(total.bytes)
 	var damaged, whole []vfs.CheckedFile
 	buffer := make([]byte, readBytes)
 	err := walk(cp.fs, who, cp.seal.Dir, func(path string, entry vfs.Entry) error {
@@ -137,6 +138,7 @@ func (s *Service) heal(ctx context.Context, cp checkpoint, path string, entry vf
 	if err := cmp.Or(evictFile(cp, entry, origin), s.store.Sync()); err != nil {
 		return 0, err
 	}
+	s.remeasure(cp)
 	s.log.Warn("a damaged file is now read from its drained copy", "copy", cp.Copy, "file", path)
 	return origin.Sum, nil
 }
@@ -158,7 +160,6 @@ func (s *Service) setDamage(cp checkpoint, problem string) error {
 	} else {
 		s.knownDamage.Purge()
 	}
-	s.changed()
 	return nil
 }
 
@@ -168,7 +169,15 @@ func (s *Service) damaged(fs persist.Export, file vfs.Handle) {
 	if known, _ := s.knownDamage.ContainsOrAdd(file, struct{}{}); known {
 		return
 	}
-	for _, cp := range inExport(fs.In(persist.Request{})) {
+	attr, err := fs.GetAttr(root, file)
+	if err != nil {
+		return // no checkpoint holds a file that is gone
+	}
+	// A checkpoint's files were made together, so their numbers rule out most.
+	mayHold := func(e *entry) bool {
+		return e.shelf.name == fs.Name() && !e.Evicted && (e.contents == nil || e.contents.firstIno <= attr.Ino && attr.Ino <= e.contents.lastIno)
+	}
+	for _, cp := range s.matching(mayHold) {
 		err := walk(cp.fs, root, cp.seal.Dir, func(path string, entry vfs.Entry) error {
 			if entry.Handle != file {
 				return nil

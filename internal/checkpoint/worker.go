@@ -2,59 +2,114 @@ package checkpoint
 
 import (
 	"context"
-	"log/slog"
 	"sync"
 	"time"
+
+	"github.com/crfs/crfs/internal/vfs"
 )
 
-// The pauses before a failed pass is tried again.
 const (
+	// The pauses before a failed pass is tried again.
 	firstRetry = 100 * time.Millisecond
 	maxRetry   = 10 * time.Second
+	// remindAfter spaces the warnings about one run of failures.
+	remindAfter = 10 * time.Minute
 )
 
-// worker runs a pass at the start, after each wake, and again while it fails.
-// It uses no CPU otherwise.
-type worker struct {
-	name  string
-	pass  func(context.Context) error
-	woken chan struct{}
+// everything is the directory of a worker that has only one task.
+const everything vfs.Handle = ""
 
-	mu      sync.Mutex
+func nextPause(last time.Duration) time.Duration { return min(max(2*last, firstRetry), maxRetry) }
+
+// worker runs a pass over a directory after each wake, and again while it fails.
+// Directories take turns, a few at once. It uses no CPU otherwise.
+type worker struct {
+	service *Service
+	name    string
+	pass    func(context.Context, vfs.Handle) error
+
+	mu       sync.Mutex
+	lanes    int // how many more passes may run at once
+	active   int // tasks that are due or running
+	tasks    map[vfs.Handle]*task
+	queue    []*task // due, and not running
+	failures map[vfs.Handle]error
+	failedAt time.Time // when this run of failures began
+	warnedAt time.Time
+}
+
+type task struct {
+	dir     vfs.Handle
 	next    chan struct{} // closed once a pass that has yet to start has ended; nil if none is due
 	running chan struct{} // the same for the pass under way
-	err     error         // of the last pass
+	pause   time.Duration
+	retry   *time.Timer
 }
 
-func newWorker(name string, pass func(context.Context) error) *worker {
-	return &worker{name: name, pass: pass, woken: make(chan struct{}, 1), next: make(chan struct{})}
+// newWorker returns a worker that only notes its wakes until it is given lanes.
+func (s *Service) newWorker(name string, pass func(context.Context, vfs.Handle) error) *worker {
+	return &worker{service: s, name: name, pass: pass, tasks: map[vfs.Handle]*task{}, failures: map[vfs.Handle]error{}}
 }
 
-func (w *worker) wake() {
+func (w *worker) start(lanes int) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.next == nil {
-		w.next = make(chan struct{})
-		select {
-		case w.woken <- struct{}{}:
-		default:
+	w.lanes = lanes
+	for range min(lanes, len(w.queue)) {
+		w.openLane()
+	}
+}
+
+func (w *worker) openLane() {
+	if w.lanes > 0 {
+		w.lanes--
+		w.service.spawn(w.run)
+	}
+}
+
+// wake returns a channel that closes once a pass that starts after it has ended.
+func (w *worker) wake(dir vfs.Handle) chan struct{} {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.wakeLocked(dir)
+}
+
+func (w *worker) wakeLocked(dir vfs.Handle) chan struct{} {
+	t := w.tasks[dir]
+	if t == nil {
+		t = &task{dir: dir}
+		w.tasks[dir] = t
+	}
+	if t.next == nil {
+		if t.next = make(chan struct{}); t.running == nil {
+			w.active++
+			w.queue = append(w.queue, t)
+			w.openLane()
 		}
 	}
+	return t.next
 }
 
-// due returns a channel that closes when every wake so far has had its pass,
-// or nil if they all have.
-func (w *worker) due() chan struct{} {
+// retryNow cuts short the pauses of the passes that have failed.
+func (w *worker) retryNow() {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.next != nil {
-		return w.next
+	for dir := range w.failures {
+		w.wakeLocked(dir)
 	}
-	return w.running
 }
 
-func (w *worker) await(patience time.Duration) {
-	if done := w.due(); done != nil {
+// await waits until every wake of dir so far has had its pass.
+func (w *worker) await(dir vfs.Handle, patience time.Duration) {
+	var done chan struct{}
+	w.mu.Lock()
+	if t := w.tasks[dir]; t != nil {
+		if done = t.next; done == nil {
+			done = t.running
+		}
+	}
+	w.mu.Unlock()
+	if done != nil {
 		select {
 		case <-done:
 		case <-time.After(patience):
@@ -62,42 +117,72 @@ func (w *worker) await(patience time.Duration) {
 	}
 }
 
+func (w *worker) busy() bool {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.active > 0
+}
+
+// crowded reports whether a directory waits for its turn.
+func (w *worker) crowded() bool {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return len(w.queue) > 0 && w.lanes == 0
+}
+
+// failure returns the error of some directory whose last pass failed.
 func (w *worker) failure() error {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	return w.err
+	for _, err := range w.failures {
+		return err
+	}
+	return nil
 }
 
-func (w *worker) run(ctx context.Context, log *slog.Logger) {
-	for pause := firstRetry; ctx.Err() == nil; {
-		failedBefore := w.failure() != nil
-		var retry <-chan time.Time
-		if err := w.runPass(ctx); err != nil {
-			if ctx.Err() == nil && (!failedBefore || pause == maxRetry) {
-				log.Warn(w.name+" failed and will be tried again", "error", err)
-			}
-			retry, pause = time.After(pause), min(2*pause, maxRetry)
-		} else if pause = firstRetry; failedBefore {
-			log.Info(w.name + " works again")
-		}
-		select {
-		case <-w.woken:
-		case <-retry:
-		case <-ctx.Done():
-		}
-	}
-}
-
-func (w *worker) runPass(ctx context.Context) error {
-	w.mu.Lock()
-	if w.running, w.next = w.next, nil; w.running == nil {
-		w.running = make(chan struct{})
-	}
-	w.mu.Unlock()
-	err := w.pass(ctx)
+func (w *worker) run() {
+	ctx := w.service.life
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	close(w.running)
-	w.running, w.err = nil, err
-	return err
+	for len(w.queue) > 0 && ctx.Err() == nil {
+		t := w.queue[0]
+		w.queue, t.running, t.next = w.queue[1:], t.next, nil
+		w.mu.Unlock()
+		err := w.pass(ctx, t.dir)
+		w.mu.Lock()
+		if ctx.Err() == nil {
+			w.record(t, err)
+		}
+		close(t.running)
+		if t.running = nil; t.next != nil {
+			w.queue = append(w.queue, t)
+		} else if w.active--; err == nil {
+			delete(w.tasks, t.dir)
+		}
+	}
+	w.lanes++
+}
+
+// record logs the start and the end of a run of failures, not each of them.
+func (w *worker) record(t *task, err error) {
+	log, failedBefore := w.service.log, len(w.failures) > 0
+	if t.retry != nil {
+		t.retry.Stop()
+	}
+	if err == nil {
+		t.pause = 0
+		if delete(w.failures, t.dir); failedBefore && len(w.failures) == 0 {
+			log.Info(w.name+" works again", "failed_for", time.Since(w.failedAt).Round(time.Millisecond))
+		}
+		return
+	}
+	w.failures[t.dir], t.pause = err, nextPause(t.pause)
+	t.retry = time.AfterFunc(t.pause, func() { w.wake(t.dir) })
+	if now := time.Now(); !failedBefore {
+		w.failedAt, w.warnedAt = now, now
+		log.Warn(w.name+" failed and will be tried again", "error", err)
+	} else if now.Sub(w.warnedAt) > remindAfter {
+		w.warnedAt = now
+		log.Warn(w.name+" still fails", "failed_for", now.Sub(w.failedAt).Round(time.Second), "error", err)
+	}
 }

@@ -41,5 +41,5 @@ func (d *Daemon) Health() error {
 	if d.serving == nil {
 		return errNotServing
 	}
-	return d.serving.store.Err()
+	return d.serving.server.Health()
 }

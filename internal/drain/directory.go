@@ -1,7 +1,6 @@
 package drain
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"crypto/rand"
@@ -15,6 +14,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"syscall"
 	"time"
 
@@ -27,27 +27,35 @@ const partsDir = "parts"
 // directory is a target on a mounted filesystem. It opens its path for each
 // call, so it follows a filesystem that is mounted again, and it never creates
 // that path: an empty drain in place of an absent one would hide checkpoints.
-type directory string
+type directory struct {
+	path    string
+	writing sync.Map   // the names in partsDir of the puts under way
+	making  sync.Mutex // keeps a put out of a shared directory until that is durable
+}
 
 func openDirectory(location string) (target, string, error) {
 	absolute, err := filepath.Abs(location)
-	return directory(absolute), absolute, err
+	return &directory{path: absolute}, absolute, err
 }
 
 // within runs call on the directory that holds key, and key's name there. A
 // copy's files belong to their user, so links in it may not lead out of it.
-func (d directory) within(key string, create bool, call func(root *os.Root, name string) error) (err error) {
-	root, err := os.OpenRoot(string(d))
+func (d *directory) within(key string, create bool, call func(root *os.Root, name string) error) (err error) {
+	root, err := os.OpenRoot(d.path)
 	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR) {
 		return ErrNoDirectory
 	}
 	names := strings.SplitN(key, "/", 3)
 	for depth := 0; err == nil && depth < len(names)-1; depth++ {
 		outer := root
-		if create {
+		if create && depth == 0 {
+			d.making.Lock()
+			err = makeDir(outer, names[depth], 0o755)
+			d.making.Unlock()
+		} else if create {
 			// Only the owner of a copy may enter it, since the directories
 			// that guarded the checkpoint are not above it here.
-			err = makeDir(outer, names[depth], []fs.FileMode{0o755, 0o700}[depth])
+			err = makeDir(outer, names[depth], 0o700)
 		}
 		if err == nil {
 			root, err = outer.OpenRoot(names[depth])
@@ -80,13 +88,16 @@ func syncPath(root *os.Root, name string) error {
 	return errors.Join(file.Sync(), file.Close())
 }
 
-func (directory) canHold(string) bool { return true }
+func (*directory) canHold(string) bool { return true }
 
 // put gives an object its name only once it is whole and durable. What it
 // replaces may be the only copy of an evicted file: a deposed primary can still
 // be at work on a copy that its successor has finished.
-func (d directory) put(ctx context.Context, key string, content *io.SectionReader) error {
-	return d.within(partsDir+"/"+rand.Text(), true, func(parts *os.Root, part string) error {
+func (d *directory) put(ctx context.Context, key string, content *io.SectionReader) error {
+	part := rand.Text()
+	d.writing.Store(part, nil)
+	defer d.writing.Delete(part)
+	return d.within(partsDir+"/.", true, func(parts *os.Root, _ string) error {
 		err := writeFile(ctx, parts, part, content)
 		if err == nil {
 			err = d.within(key, true, func(root *os.Root, name string) error { return move(parts, part, root, name) })
@@ -140,32 +151,66 @@ func openDir(root *os.Root, name string) (*os.File, error) {
 	return root.OpenFile(name, os.O_RDONLY|syscall.O_DIRECTORY, 0)
 }
 
-func (d directory) sweep(ctx context.Context) error { return d.remove(ctx, partsDir) }
-
-var zeroBlock [blockBytes]byte
+func (d *directory) sweep(context.Context) error {
+	err := d.within(partsDir+"/.", false, func(parts *os.Root, _ string) error {
+		dir, err := openDir(parts, ".")
+		if err != nil {
+			return err
+		}
+		names, err := dir.Readdirnames(0)
+		for _, name := range names {
+			if _, live := d.writing.Load(name); !live {
+				err = cmp.Or(err, parts.RemoveAll(name))
+			}
+		}
+		return errors.Join(err, dir.Close())
+	})
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	return err
+}
 
 func copySparsely(ctx context.Context, file *os.File, content *io.SectionReader) error {
-	buffer := make([]byte, min(blockBytes, content.Size()))
-	for offset := int64(0); offset < content.Size(); offset += blockBytes {
-		block := buffer[:min(blockBytes, content.Size()-offset)]
-		if _, err := io.ReadFull(content, block); err != nil || ctx.Err() != nil {
-			return cmp.Or(err, ctx.Err())
+	source, _, size := content.Outer()
+	buffer := make([]byte, min(blockBytes, size))
+	for offset := int64(0); offset < size; {
+		offset = skipHole(source, offset, size)
+		block := buffer[:min(blockBytes, size-offset)]
+		if count, err := content.ReadAt(block, offset); count < len(block) || ctx.Err() != nil {
+			return cmp.Or(ctx.Err(), err)
 		}
-		if !bytes.Equal(block, zeroBlock[:len(block)]) {
+		if !isZero(block) {
 			if _, err := file.WriteAt(block, offset); err != nil {
 				return err
 			}
 		}
+		offset += int64(len(block))
 	}
-	return file.Truncate(content.Size())
+	return file.Truncate(size)
 }
 
+// section is part of an open file.
 type section struct {
-	io.Reader
-	io.Closer
+	*io.SectionReader
+	file *os.File
 }
 
-func (d directory) get(_ context.Context, key string, offset, length int64) (io.ReadCloser, error) {
+func (s section) Close() error { return s.file.Close() }
+
+func (s section) NextData(offset int64) int64 {
+	_, start, _ := s.Outer()
+	next, err := s.file.Seek(start+offset, unix.SEEK_DATA)
+	switch {
+	case errors.Is(err, syscall.ENXIO):
+		return math.MaxInt64
+	case err != nil:
+		return offset
+	}
+	return next - start
+}
+
+func (d *directory) get(_ context.Context, key string, offset, length int64) (io.ReadCloser, error) {
 	var file *os.File
 	err := d.within(key, false, func(root *os.Root, name string) error {
 		info, err := root.Lstat(name)
@@ -189,7 +234,7 @@ func (d directory) get(_ context.Context, key string, offset, length int64) (io.
 	return section{io.NewSectionReader(file, offset, length), file}, nil
 }
 
-func (d directory) list(_ context.Context, dir string) (map[string]int64, error) {
+func (d *directory) list(_ context.Context, dir string) (map[string]int64, error) {
 	sizes := map[string]int64{}
 	err := d.within(dir+"/.", false, func(root *os.Root, _ string) error { return listInto(sizes, root, dir, ".") })
 	if errors.Is(err, fs.ErrNotExist) && len(sizes) == 0 {
@@ -220,7 +265,7 @@ func listInto(sizes map[string]int64, root *os.Root, prefix, dir string) error {
 	return nil
 }
 
-func (d directory) remove(_ context.Context, key string) error {
+func (d *directory) remove(_ context.Context, key string) error {
 	err := d.within(key, false, func(root *os.Root, name string) error {
 		return errors.Join(root.RemoveAll(name), syncPath(root, "."))
 	})
@@ -230,7 +275,7 @@ func (d directory) remove(_ context.Context, key string) error {
 	return err
 }
 
-func (d directory) finish(dir string, entries []Entry) error {
+func (d *directory) finish(dir string, entries []Entry) error {
 	return d.within(dir+"/.", true, func(root *os.Root, _ string) error {
 		for _, entry := range entries[1:] {
 			var err error

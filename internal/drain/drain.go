@@ -42,16 +42,18 @@ var (
 
 // target stores objects under slash-separated keys.
 type target interface {
-	// put stores an object durably and atomically.
+	// put stores an object durably and atomically. It may skip the holes of
+	// content that is a section of something Sparse.
 	put(ctx context.Context, key string, content *io.SectionReader) error
 	// get reads from offset on: length bytes, or all if that is negative. It
 	// gives fewer where the object ends, and errNoObject if there is none.
+	// What it returns may be Sparse, and can then seek.
 	get(ctx context.Context, key string, offset, length int64) (io.ReadCloser, error)
 	// list returns the sizes of the objects at any depth beneath dir, by key.
 	list(ctx context.Context, dir string) (map[string]int64, error)
 	// remove deletes an object or all beneath a directory, if there is any.
 	remove(ctx context.Context, key string) error
-	// sweep deletes what puts that were cut short have left.
+	// sweep deletes what puts that were cut short have left. It spares those under way.
 	sweep(ctx context.Context) error
 	canHold(key string) bool
 	// finish makes the objects beneath dir as like the entries as it can, and
@@ -59,8 +61,8 @@ type target interface {
 	finish(dir string, entries []Entry) error
 }
 
-// Drain is a target and the copies in it. It is safe for concurrent use, but a
-// Delete, or a Write that resumes, may make another Write fail.
+// Drain is a target and the copies in it. It is safe for concurrent use, with
+// one Write or Delete of a copy at a time.
 type Drain struct {
 	location string
 	target   target

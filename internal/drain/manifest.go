@@ -9,6 +9,7 @@ import (
 	"maps"
 	"net/url"
 	"path"
+	"slices"
 	"strings"
 	"syscall"
 	"time"
@@ -19,8 +20,13 @@ import (
 	"github.com/crfs/crfs/internal/vfs"
 )
 
+// The formats. Each object has the oldest that can hold it, for older servers to read.
 const (
-	formatVersion = 1
+	firstFormat  = 1
+	listedFormat = 2 // a manifest with Blocks.Listed
+)
+
+const (
 	// trustedFor spares a store that evicts as fast as it drains a second reading.
 	trustedFor    = 10 * time.Minute
 	trustedCopies = 1024
@@ -79,8 +85,16 @@ type Xattr struct {
 
 // Blocks locates the checksums of a file of more than one block.
 type Blocks struct {
-	Offset int64  `json:"offset"` // in the copy's checksums
-	Sum    uint32 `json:"crc32c"` // of the checksums themselves
+	Offset int64  `json:"offset"`           // in the copy's checksums
+	Sum    uint32 `json:"crc32c"`           // of the checksums themselves
+	Listed int64  `json:"listed,omitempty"` // how many there are, if blocks of zeros have none
+}
+
+func formatOf(entries []Entry) int {
+	if slices.ContainsFunc(entries, func(e Entry) bool { return e.Blocks.Listed != 0 }) {
+		return listedFormat
+	}
+	return firstFormat
 }
 
 // Type returns the S_IFMT bits of the mode.
@@ -111,12 +125,12 @@ type envelope struct {
 	Content json.RawMessage `json:"content"`
 }
 
-func putJSON[T any](ctx context.Context, d *Drain, key string, value T) error {
+func putJSON[T any](ctx context.Context, d *Drain, key string, format int, value T) error {
 	content, err := json.Marshal(value)
 	if err != nil {
 		return err
 	}
-	sealed, err := json.Marshal(envelope{formatVersion, vfs.Sum(content), content})
+	sealed, err := json.Marshal(envelope{format, vfs.Sum(content), content})
 	if err != nil {
 		return err
 	}
@@ -133,7 +147,7 @@ func getJSON[T any](ctx context.Context, d *Drain, key string) (value T, err err
 	}
 	var sealed envelope
 	err = json.Unmarshal(text, &sealed)
-	if err == nil && sealed.Version > formatVersion {
+	if err == nil && sealed.Version > listedFormat {
 		return value, fmt.Errorf("%s has format %d; use a newer crfsd", key, sealed.Version)
 	}
 	if err != nil || vfs.Sum(sealed.Content) != sealed.Sum || json.Unmarshal(sealed.Content, &value) != nil {
@@ -165,10 +179,10 @@ func (d *Drain) Place(ctx context.Context, id ID) (Place, error) {
 
 // SetPlace records where a copy belongs.
 func (d *Drain) SetPlace(ctx context.Context, id ID, place Place) error {
-	if err := putJSON(ctx, d, id.sparePlaceKey(), place); err != nil {
+	if err := putJSON(ctx, d, id.sparePlaceKey(), firstFormat, place); err != nil {
 		return err
 	}
-	return putJSON(ctx, d, id.placeKey(), place)
+	return putJSON(ctx, d, id.placeKey(), firstFormat, place)
 }
 
 // Manifest returns a copy's entries, each directory before what it holds.

@@ -3,12 +3,10 @@ package drain
 import (
 	"bytes"
 	"context"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"math"
 
-	"github.com/crfs/crfs/internal/vfs"
 	"github.com/crfs/crfs/internal/xdr"
 )
 
@@ -20,7 +18,9 @@ const (
 // Origin is all that is needed to read one file from the drain and check it.
 // It is stored as the copy's ID, a slash, and then in XDR:
 //
-//	| key | size | CRC32C | offset of block checksums | their CRC32C |
+//	| key | size | CRC32C | offset of block checksums | their CRC32C | how many are listed |
+//
+// The last is left out if it is 0.
 type Origin struct {
 	Copy   ID
 	Key    string
@@ -40,6 +40,9 @@ func (o *originTail) Code(c *xdr.Codec) {
 	c.Uint32(&o.Sum)
 	c.Int64(&o.Blocks.Offset)
 	c.Uint32(&o.Blocks.Sum)
+	if o.Blocks.Listed != 0 || c.Decoding() && len(c.Bytes()) > 0 {
+		c.Int64(&o.Blocks.Listed)
+	}
 }
 
 // Encode returns the stored form.
@@ -109,45 +112,17 @@ func (d *Drain) readBlocks(ctx context.Context, file Origin, into []byte, offset
 		return err
 	}
 	for start := 0; start < len(into); start += blockBytes {
-		at := offset + int64(start)
-		if vfs.Sum(into[start:min(start+blockBytes, len(into))]) != binary.BigEndian.Uint32(sums[at/blockBytes*4:]) {
-			return fmt.Errorf("%s fails its checksum at offset %d: %w", file.Key, at, ErrDamaged)
+		if err := sums.check(file.Key, offset+int64(start), into[start:min(start+blockBytes, len(into))]); err != nil {
+			return err
 		}
 	}
 	return nil
 }
 
-func sumsKey(file Origin) string { return "sums " + file.Key }
-
-func (d *Drain) freshBlockSums(ctx context.Context, file Origin) ([]byte, error) {
-	d.cache.Remove(sumsKey(file))
-	return d.blockSums(ctx, file)
-}
-
-func (d *Drain) blockSums(ctx context.Context, file Origin) ([]byte, error) {
-	if file.Size <= blockBytes {
-		return binary.BigEndian.AppendUint32(nil, file.Sum), nil
-	}
-	return d.cached(sumsKey(file), ((file.Size-1)/blockBytes+1)*4, func(sums []byte) error {
-		err := d.readRange(ctx, file.Copy, file.Copy.checksumsKey(), sums, file.Blocks.Offset)
-		if err == nil && vfs.Sum(sums) != file.Blocks.Sum {
-			err = fmt.Errorf("the checksums of %s are wrong: %w", file.Key, ErrDamaged)
-		}
-		return err
-	})
-}
-
 func (d *Drain) readRange(ctx context.Context, id ID, key string, into []byte, offset int64) error {
 	object, err := d.target.get(ctx, key, offset, int64(len(into)))
-	if errors.Is(err, errNoObject) {
-		// A drain that is not mounted, or is another, has damaged nothing.
-		if _, err := d.Manifest(ctx, id); err != nil {
-			return err
-		}
-		return fmt.Errorf("%s is missing: %w", key, ErrDamaged)
-	}
 	if err != nil {
-		return err
+		return d.explainRead(ctx, id, key, err)
 	}
 	count, err := fill(ctx, object, into)
 	if err == nil && count < len(into) {
@@ -156,18 +131,35 @@ func (d *Drain) readRange(ctx context.Context, id ID, key string, into []byte, o
 	return errors.Join(err, object.Close())
 }
 
-// Verify reads a file through, past the cache, and reports each step's bytes.
-func (d *Drain) Verify(ctx context.Context, file Origin, checked func(bytes int64)) error {
-	if _, err := d.freshBlockSums(ctx, file); err != nil {
+// explainRead tells whether an object that is missing has damaged its copy.
+func (d *Drain) explainRead(ctx context.Context, id ID, key string, err error) error {
+	if !errors.Is(err, errNoObject) {
 		return err
 	}
-	buffer := make([]byte, min(8*blockBytes, file.Size))
-	for offset := int64(0); offset < file.Size; offset += int64(len(buffer)) {
-		buffer = buffer[:min(int64(len(buffer)), file.Size-offset)]
-		if err := d.readBlocks(ctx, file, buffer, offset); err != nil {
-			return err
-		}
-		checked(int64(len(buffer)))
+	// A drain that is not mounted, or is another, has damaged nothing.
+	if _, err := d.Manifest(ctx, id); err != nil {
+		return err
 	}
-	return nil
+	return fmt.Errorf("%s is missing: %w", key, ErrDamaged)
+}
+
+// Verify reads a file through, past the cache, and reports each step's bytes.
+func (d *Drain) Verify(ctx context.Context, file Origin, checked func(bytes int64)) error {
+	sums, err := d.freshBlockSums(ctx, file)
+	if err != nil || file.Size == 0 {
+		return err
+	}
+	var end int64
+	err = d.scan(ctx, file.Key, file.Size, func(offset int64, block []byte) error {
+		if offset > end && sums.nextData(end) < offset {
+			return errWrongAt(file.Key, sums.nextData(end)) // a hole has taken the place of data
+		}
+		checked(offset + int64(len(block)) - end)
+		end = offset + int64(len(block))
+		return sums.check(file.Key, offset, block)
+	})
+	if errors.Is(err, errTooLong) {
+		return nil // no read goes there
+	}
+	return d.explainRead(ctx, file.Copy, file.Key, err)
 }

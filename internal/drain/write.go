@@ -2,7 +2,6 @@ package drain
 
 import (
 	"context"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
@@ -18,13 +17,15 @@ import (
 // Source is a checkpoint to be copied.
 type Source struct {
 	Entries []Entry // each directory before what it holds, and files with their Sum
-	// Open gives the bytes of the file at an index of Entries.
+	// Open gives the bytes of the file at an index of Entries. They may be [Sparse].
 	Open func(ctx context.Context, index int) (io.ReaderAt, error)
 	// Place is asked once the files are safe. Its error leaves the copy unfinished.
 	Place func() (Place, error)
 	// Copied is told of each file that is safe.
-	Copied   func(index int)
-	Parallel int // files at once
+	Copied func(index int)
+	// A Write always has one file under way. For each further one it takes a
+	// place in Spare, which Writes share, so they take turns and none is shut out.
+	Spare chan struct{}
 	// Resume says that an earlier attempt may have left files worth keeping.
 	Resume bool
 }
@@ -40,9 +41,9 @@ func (d *Drain) Write(ctx context.Context, id ID, source Source) error {
 			return err
 		}
 	}
-	sums := make([][]byte, len(entries))
+	sums := make([]blockSums, len(entries))
 	files, filesCtx := errgroup.WithContext(ctx)
-	files.SetLimit(source.Parallel)
+	own := make(chan struct{}, 1)
 	for i := 0; i < len(entries) && filesCtx.Err() == nil; i++ {
 		if entries[i].Type() != syscall.S_IFREG {
 			continue
@@ -50,7 +51,9 @@ func (d *Drain) Write(ctx context.Context, id ID, source Source) error {
 		if !d.target.canHold(entries[i].key(id)) {
 			entries[i].Key = otherKey(id, i)
 		}
+		place := takeEither(own, source.Spare)
 		files.Go(func() (err error) {
+			defer func() { <-place }()
 			if sums[i], err = d.writeFile(filesCtx, id, source, i); err != nil {
 				return fmt.Errorf("%s: %w", entries[i].Path, err)
 			}
@@ -81,15 +84,30 @@ func (d *Drain) Write(ctx context.Context, id ID, source Source) error {
 	if err := d.SetPlace(ctx, id, place); err != nil {
 		return err
 	}
-	if err := putJSON(ctx, d, id.manifestKey(), entries); err != nil {
+	if err := putJSON(ctx, d, id.manifestKey(), formatOf(entries), entries); err != nil {
 		return err
 	}
 	d.readThrough.Add(id, time.Now())
 	return nil
 }
 
+// takeEither waits for a place in one of two channels, and prefers the first.
+func takeEither(first, second chan struct{}) chan struct{} {
+	select {
+	case first <- struct{}{}:
+		return first
+	default:
+	}
+	select {
+	case first <- struct{}{}:
+		return first
+	case second <- struct{}{}:
+		return second
+	}
+}
+
 // writeFile returns the checksums of the file's blocks.
-func (d *Drain) writeFile(ctx context.Context, id ID, source Source, index int) ([]byte, error) {
+func (d *Drain) writeFile(ctx context.Context, id ID, source Source, index int) (blockSums, error) {
 	entry := source.Entries[index]
 	if source.Resume {
 		if sums, err := d.readBack(ctx, id, entry); !errors.Is(err, errNoObject) && !errors.Is(err, ErrDamaged) {
@@ -97,39 +115,35 @@ func (d *Drain) writeFile(ctx context.Context, id ID, source Source, index int) 
 		}
 	}
 	content, err := source.Open(ctx, index)
-	if err != nil {
-		return nil, err
+	if err == nil {
+		err = d.target.put(ctx, entry.key(id), io.NewSectionReader(content, 0, entry.Size))
 	}
-	if err := d.target.put(ctx, entry.key(id), io.NewSectionReader(content, 0, entry.Size)); err != nil {
-		return nil, err
+	if err != nil {
+		return blockSums{}, err
 	}
 	return d.readBack(ctx, id, entry)
 }
 
 // readBack compares an object with the checksum that its writers made, and
 // returns the checksums of its blocks.
-func (d *Drain) readBack(ctx context.Context, id ID, entry Entry) (sums []byte, err error) {
-	object, err := d.target.get(ctx, entry.key(id), 0, -1)
-	if err != nil {
-		return nil, err
-	}
-	defer func() { err = errors.Join(err, object.Close()) }()
-	buffer := make([]byte, min(blockBytes, entry.Size+1))
-	var size int64
+func (d *Drain) readBack(ctx context.Context, id ID, entry Entry) (blockSums, error) {
+	sums := blockSums{listed: true}
+	var end int64
 	var whole uint32
-	for count := len(buffer); count == len(buffer) && size <= entry.Size; {
-		if count, err = fill(ctx, object, buffer); err != nil {
-			return nil, err
+	err := d.scan(ctx, entry.key(id), entry.Size, func(offset int64, block []byte) error {
+		whole, end = crc32c.Extend(extendByZeros(whole, offset-end), block), offset+int64(len(block))
+		if sum := vfs.Sum(block); sum != zeroSum || end == entry.Size {
+			sums.list(offset, sum)
 		}
-		if count > 0 {
-			size, whole = size+int64(count), crc32c.Extend(whole, buffer[:count])
-			sums = binary.BigEndian.AppendUint32(sums, vfs.Sum(buffer[:count]))
-		}
+		return nil
+	})
+	if err == nil && whole != entry.Sum {
+		err = fmt.Errorf("it reads back wrong: %w", ErrDamaged)
 	}
-	if size != entry.Size || whole != entry.Sum {
-		return nil, fmt.Errorf("it reads back wrong: %w", ErrDamaged)
+	if err != nil || entry.Size <= blockBytes {
+		return blockSums{}, err
 	}
-	return sums, nil
+	return sums.compact(entry.Size), nil
 }
 
 // fill is io.ReadFull, except that only a clean end counts as one: a broken
@@ -144,18 +158,4 @@ func fill(ctx context.Context, from io.Reader, into []byte) (filled int, err err
 		return filled, nil
 	}
 	return filled, err
-}
-
-func (d *Drain) writeChecksums(ctx context.Context, id ID, entries []Entry, sums [][]byte) error {
-	var all []byte
-	for i := range entries {
-		if entries[i].Size > blockBytes {
-			entries[i].Blocks = Blocks{Offset: int64(len(all)), Sum: vfs.Sum(sums[i])}
-			all = append(all, sums[i]...)
-		}
-	}
-	if len(all) == 0 {
-		return nil
-	}
-	return d.putSmall(ctx, id.checksumsKey(), all)
 }

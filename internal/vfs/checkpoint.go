@@ -35,11 +35,11 @@ const (
 	OpVerify                        // starts a verification, or reports on that of Ticket
 	OpGetPolicy                     // returns its policy
 	OpSetPolicy                     // replaces its policy
-	OpCommit                        // seals and describes it
+	OpCommit                        // seals and describes it; see Ticket
 	OpUncommit                      // makes it writable again
 	OpSnapshot                      // makes a sealed copy called Name in Into, and describes that
 	OpRestore                       // makes a writable copy in the same way
-	OpSetAside                      // renames it out of a job's way, and describes it
+	OpSetAside                      // renames it out of a job's way, and describes it; Problem says why if it is in use
 )
 
 // Mutates reports whether a read-only export refuses the operation.
@@ -53,6 +53,8 @@ type CheckpointRequest struct {
 	Name   string
 	Sizes  bool   // count the files and bytes of what is described
 	Cookie uint64 // resumes a listing, or the manifest of a finished verification
+	// Ticket names a verification, or is the same in all the tries of one commit.
+	// Those after the first also have a Cookie of 1.
 	Ticket uint64
 	Policy Policy
 }

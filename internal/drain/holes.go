@@ -1,0 +1,112 @@
+package drain
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"io"
+
+	"github.com/crfs/crfs/internal/vfs"
+)
+
+// Sparse is content that knows where its holes are, which are then not read.
+type Sparse interface {
+	// NextData returns where the hole at offset ends: offset itself if there is
+	// none or that cannot be told, and the size or more if no data follows.
+	NextData(offset int64) int64
+}
+
+var (
+	zeroBlock [blockBytes]byte
+	zeroSum   = vfs.Sum(zeroBlock[:])
+
+	errTooLong = fmt.Errorf("is too long: %w", ErrDamaged)
+)
+
+// skipHole returns the start of the first block from offset on that must be
+// read. The last always must, since it shows that nothing was cut off.
+func skipHole(content any, offset, size int64) int64 {
+	last := (size - 1) &^ (blockBytes - 1)
+	if sparse, ok := content.(Sparse); ok && offset < last {
+		return max(offset, min(last, sparse.NextData(offset)&^(blockBytes-1)))
+	}
+	return offset
+}
+
+func isZero(block []byte) bool { return bytes.Equal(block, zeroBlock[:len(block)]) }
+
+// scan reads an object of a known size through, and visits each block that is
+// not in a hole.
+func (d *Drain) scan(ctx context.Context, key string, size int64, visit func(offset int64, block []byte) error) (err error) {
+	object, err := d.target.get(ctx, key, 0, -1)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, object.Close()) }()
+	buffer := make([]byte, max(1, min(blockBytes, size)))
+	for offset := int64(0); offset < size; {
+		if next := skipHole(object, offset, size); next > offset {
+			if offset, err = object.(io.Seeker).Seek(next, io.SeekStart); err != nil {
+				return err
+			}
+		}
+		block := buffer[:min(blockBytes, size-offset)]
+		if count, err := fill(ctx, object, block); err != nil {
+			return err
+		} else if count < len(block) {
+			return fmt.Errorf("%s is cut short: %w", key, ErrDamaged)
+		}
+		if err := visit(offset, block); err != nil {
+			return err
+		}
+		offset += int64(len(block))
+	}
+	if count, err := fill(ctx, object, buffer[:1]); err != nil || count == 0 {
+		return err
+	}
+	return fmt.Errorf("%s %w", key, errTooLong)
+}
+
+// NextData is that of [Sparse] for a drained file. It passes only what is a
+// hole in the target and has the checksum of one. Whatever goes wrong is left
+// for the read at offset to report.
+func (d *Drain) NextData(ctx context.Context, file Origin, offset int64) int64 {
+	sums, err := d.blockSums(ctx, file)
+	if err != nil || offset >= file.Size {
+		return offset
+	}
+	promised := sums.nextData(offset)
+	if promised == offset {
+		return offset
+	}
+	object, err := d.target.get(ctx, file.Key, 0, 1)
+	if err != nil {
+		return offset
+	}
+	defer func() { _ = object.Close() }() // nothing was read
+	return min(promised, skipHole(object, offset, file.Size))
+}
+
+// extendByZeros returns the checksum of the bytes behind sum followed by so many
+// zeros. It multiplies by x to the power of their bits; the top bit of a
+// polynomial is its constant term.
+func extendByZeros(sum uint32, count int64) uint32 {
+	sum = ^sum
+	for square := uint32(1 << (31 - 8)); count > 0; count, square = count>>1, multiply(square, square) {
+		if count&1 != 0 {
+			sum = multiply(sum, square)
+		}
+	}
+	return ^sum
+}
+
+// multiply works modulo the Castagnoli polynomial.
+func multiply(a, b uint32) (product uint32) {
+	for ; a != 0; a <<= 1 {
+		product ^= b & -(a >> 31)
+		b = b>>1 ^ crc32.Castagnoli&-(b&1)
+	}
+	return product
+}
