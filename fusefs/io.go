@@ -54,6 +54,7 @@ func (fs *filesystem) writePages(o *open, data []byte, offset int64) error {
 	}
 	// This answer is all that munmap and exit wait for. With the writeback cache
 	// they also set the file's time, which waits for its writes.
+	defer o.node.mappedWrites.Store(true)
 	return o.file.Send()
 }
 

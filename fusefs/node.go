@@ -16,6 +16,7 @@ type node struct {
 	id           uint64
 	handle       vfs.Handle
 	paged        atomic.Bool // the kernel has read pages of it
+	mappedWrites atomic.Bool // a mapping has written it since it was opened
 	lastPageUser atomic.Uint32
 	target       atomic.Pointer[string] // of a short symbolic link
 	hidden       atomic.Pointer[hiddenName]
@@ -181,6 +182,7 @@ func (n *node) removeOpen(o *open) bool {
 	}
 	n.pageUsers = nil
 	n.lastPageUser.Store(0)
+	n.mappedWrites.Store(false)
 	return true
 }
 

@@ -106,6 +106,9 @@ func (fs *filesystem) revalidateLocked(o *open) error {
 	if err != nil {
 		return err
 	}
+	if n.mappedWrites.Load() && o.file.WrittenElsewhere(attr) {
+		fs.logger.Warn("another node writes a file that is mapped for writing here; mappings are not coherent between nodes", "name", fs.nodes.nameOf(n))
+	}
 	return fs.revalidate(n, attr, asked, nil)
 }
 

@@ -304,3 +304,27 @@ func TestTimesDoNotMoveWhenAWriteArrives(t *testing.T) {
 		}
 	}
 }
+
+func TestMappingsOnTwoNodesAreWarnedOf(t *testing.T) {
+	args := viaScheme("shm")(t)
+	mounts := []*rig.Mounted{rig.Mount(t, args...), rig.Mount(t, args...)}
+	putFile(t, mounts[0].Path("shared"), make([]byte, 4096))
+	var turns []func()
+	for i, mount := range mounts {
+		file := openAt(t, mount.Path("shared"), os.O_RDWR)
+		memory := mapped(t, file, 4096, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+		turns = append(turns, func() {
+			check(t, unix.Flock(int(file.Fd()), unix.LOCK_EX))
+			memory[i]++
+			check(t, unix.Flock(int(file.Fd()), unix.LOCK_UN))
+		})
+	}
+	warned := func() bool { return strings.Contains(mounts[0].Log(), "not coherent") }
+	turns[0]()
+	turns[0]()
+	expectEqual(t, "a warning with one writer", warned(), false)
+	turns[1]()
+	turns[0]()
+	expectEqual(t, "a warning with two", warned(), true)
+	expectEqual(t, "what they wrote under the lock", textAt(t, openAt(t, mounts[1].Path("shared"), os.O_RDONLY), 0, 2), "\x03\x01")
+}

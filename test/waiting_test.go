@@ -17,7 +17,7 @@ func drainThatCanGo(t *testing.T) (mount *rig.Mounted, toggle func()) {
 	here, gone := filepath.Join(testenv.Dir(t), "drain"), filepath.Join(testenv.Dir(t), "gone")
 	check(t, os.Mkdir(here, 0o755))
 	server := rig.Serve(t, rig.ServerOptions{Size: "128M", Args: []string{"--drain", here}})
-	return rig.Mount(t, "--server", server.URL("tcp"), "--pool", "8M"), func() {
+	return rig.Mount(t, "--server", server.URL("tcp"), "--pool-size", "8M"), func() {
 		check(t, os.Rename(here, gone))
 		here, gone = gone, here
 	}

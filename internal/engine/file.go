@@ -153,6 +153,14 @@ func (f *File) Attr() (vfs.Attr, error) {
 	return f.inode.engine.GetAttr(f.who, f.inode.handle)
 }
 
+// WrittenElsewhere reports whether attr shows a write later than this engine's last.
+func (f *File) WrittenElsewhere(attr vfs.Attr) bool {
+	n := f.inode
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return len(n.chunks) == 0 && attr.Mtime > n.ownMtime
+}
+
 // Sync makes durable all that was written to the file, through any open.
 func (f *File) Sync() error {
 	if err := f.beginCall(); err != nil {

@@ -34,7 +34,8 @@ type inode struct {
 	sizeKnown bool
 	touched   bool // has been opened or changed since it entered the table
 
-	privileged bool // has a set-ID bit that the next write will cost it
+	ownMtime   vfs.Time // the latest that a change through this engine has left
+	privileged bool     // has a set-ID bit that the next write will cost it
 
 	streams int // opens that hold read-ahead
 
@@ -102,7 +103,7 @@ func (n *inode) alone(call func() (vfs.Attr, error)) (attr vfs.Attr, err error) 
 	n.unlocked(func() { attr, err = call() })
 	n.size, n.sizeKnown = attr.Size, err == nil
 	if err == nil {
-		n.privileged = privileged(attr)
+		n.privileged, n.ownMtime = privileged(attr), attr.Mtime
 	}
 	n.dropReadAhead()
 	n.exclusive = false

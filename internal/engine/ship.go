@@ -96,7 +96,7 @@ func (n *inode) write(c *chunk) (deferred error) {
 		case err != nil:
 			n.fail(err, c.bounds)
 		default:
-			n.privileged = privileged(attr)
+			n.privileged, n.ownMtime = privileged(attr), max(n.ownMtime, attr.Mtime)
 			*n.taken() += len(c.data)
 		}
 	}
