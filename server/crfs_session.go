@@ -148,7 +148,7 @@ func (call *crfsCall) status(*crfsproto.None) (xdr.Message, error) {
 		status.Mirror = s.config.Mirror()
 	}
 	// An older client has left no room for it.
-	if problem := s.store.Err(); problem != nil && crfsproto.Features(call.conn.features.Load()).Has(crfsproto.StatusProblem) {
+	if problem := s.Health(); problem != nil && crfsproto.Features(call.conn.features.Load()).Has(crfsproto.StatusProblem) {
 		status.Problem = problem.Error()
 	}
 	return status, err
