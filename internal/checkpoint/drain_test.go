@@ -283,7 +283,7 @@ func (s *site) rot(copied string) {
 	s.ok(err)
 	data[len(data)-1] ^= 1
 	s.ok(os.WriteFile(copied, data, 0o644))
-	s.config = drainAt(s.T, s.config.Drain.String())
+	s.config = drainAt(s.TB, s.config.Drain.String())
 	s.start()
 }
 

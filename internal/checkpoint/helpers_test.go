@@ -2,6 +2,7 @@ package checkpoint
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -35,7 +36,7 @@ var (
 // site is a service on a store, as one user sees it. Its methods take paths,
 // and those that return no error end the test on one.
 type site struct {
-	*testing.T
+	testing.TB
 	medium  *sim.Medium
 	store   *persist.Store
 	fs      persist.Export
@@ -44,7 +45,7 @@ type site struct {
 	who     vfs.Cred
 }
 
-func drainAt(t *testing.T, dir string) Config {
+func drainAt(t testing.TB, dir string) Config {
 	t.Helper()
 	d, err := drain.Open(dir)
 	if err != nil {
@@ -53,7 +54,7 @@ func drainAt(t *testing.T, dir string) Config {
 	return Config{Drain: d}
 }
 
-func blankStore(t *testing.T) *sim.Medium {
+func blankStore(t testing.TB) *sim.Medium {
 	t.Helper()
 	m := sim.New(sim.Pmem, storeBytes)
 	if err := persist.Format(m, persist.FormatOptions{}); err != nil {
@@ -62,12 +63,12 @@ func blankStore(t *testing.T) *sim.Medium {
 	return m
 }
 
-func newSite(t *testing.T, config Config) *site { return openSite(t, blankStore(t), config) }
+func newSite(t testing.TB, config Config) *site { return openSite(t, blankStore(t), config) }
 
 // openSite takes charge of the medium.
-func openSite(t *testing.T, m *sim.Medium, config Config) *site {
+func openSite(t testing.TB, m *sim.Medium, config Config) *site {
 	t.Helper()
-	s := &site{T: t, medium: m, config: config}
+	s := &site{TB: t, medium: m, config: config}
 	var err error
 	s.store, err = persist.Open(m, persist.Options{Log: quiet})
 	s.ok(err)
@@ -87,7 +88,7 @@ func (s *site) start() {
 		s.service.Close()
 	}
 	var err error
-	s.config.Log = quiet
+	s.config.Log = cmp.Or(s.config.Log, quiet)
 	s.service, err = Start(s.store, []Export{{Export: s.fs}}, s.config)
 	s.ok(err)
 }
@@ -162,7 +163,7 @@ func (s *site) chmod(at string, perm uint32) {
 // patiently repeats a call while the store puts it off, as a client does.
 func (s *site) patiently(call func() error) (err error) {
 	s.Helper()
-	rig.Eventually(s.T, "the store has room", func() bool { err = call(); return !errors.Is(err, vfs.ErrLater) })
+	rig.Eventually(s.TB, "the store has room", func() bool { err = call(); return !errors.Is(err, vfs.ErrLater) })
 	return err
 }
 
@@ -237,8 +238,13 @@ func stepData(step, sizeBytes int) []byte { return testenv.Bytes(uint64(step), s
 // save writes and commits job/STEP.
 func (s *site) save(step, sizeBytes int) {
 	s.Helper()
-	s.put(fmt.Sprintf("job/%d/data", step), stepData(step, sizeBytes))
-	s.ok(s.tryCommit(fmt.Sprint("job/", step)))
+	s.saveIn("job", step, sizeBytes)
+}
+
+func (s *site) saveIn(parent string, step, sizeBytes int) {
+	s.Helper()
+	s.put(fmt.Sprintf("%s/%d/data", parent, step), stepData(step, sizeBytes))
+	s.ok(s.tryCommit(fmt.Sprint(parent, "/", step)))
 }
 
 func (s *site) examine(dir string) vfs.Checkpoint {
@@ -260,17 +266,21 @@ func (s *site) wait(dir string) vfs.Checkpoint {
 // settle waits until the workers have nothing due.
 func (s *site) settle() {
 	s.Helper()
-	v := s.service
-	rig.Eventually(s.T, "the workers rest", func() bool {
-		for w := range v.workers() {
-			w.mu.Lock()
-			defer w.mu.Unlock() // or the next could wake one that was seen to rest
-			if w.active > 0 {
-				return false
+	rig.Eventually(s.TB, "the workers rest", func() bool { return s.unfinished() == nil })
+}
+
+// unfinished returns what closes at the end of some pass, if any is due.
+func (s *site) unfinished() chan struct{} {
+	for w := range s.service.workers() {
+		w.mu.Lock()
+		defer w.mu.Unlock() // or the next could wake one that was seen to rest
+		for _, t := range w.tasks {
+			if done := cmp.Or(t.next, t.running); done != nil {
+				return done
 			}
 		}
-		return true
-	})
+	}
+	return nil
 }
 
 // retry has the workers look at the drain again at once.

@@ -2,7 +2,6 @@ package checkpoint
 
 import (
 	"cmp"
-	"path"
 	"slices"
 	"sync"
 	"time"
@@ -49,8 +48,9 @@ type family struct {
 	shelf   *shelf
 	members oldestFirst
 	toDrain oldestFirst
-	newest  *entry // the one that a restart reads, if any
-	swept   bool   // no removal in the parent is half done; only its retention pass uses this
+	good    map[rights]int // how many members are whole and not hidden
+	newest  *entry         // the one that a restart reads, if any
+	swept   bool           // no removal in the parent is half done; only its retention pass uses this
 }
 
 // step is a directory on the way to a checkpoint, or with a name, its place in
@@ -66,8 +66,8 @@ type entry struct {
 	shelf *shelf
 	checkpoint
 	location
-	steps []step
-	attr  vfs.Attr
+	steps  []step
+	rights rights
 
 	contents  *contents  // nil until it is measured
 	measuring sync.Mutex // taken before the index's
@@ -111,121 +111,22 @@ func (l *oldestFirst) count(e *entry, sign int) {
 	}
 }
 
-// buildIndex wakes the workers for all that it finds.
-func (s *Service) buildIndex() {
-	s.index = index{
-		byDir: map[vfs.Handle]*entry{}, byCopy: map[drain.ID]*entry{}, families: map[vfs.Handle]*family{},
-		beneath: map[step]map[*entry]struct{}{}, transfers: map[uint64]*transfer{}, withdrawals: s.store.Withdrawals(),
-	}
-	for _, e := range s.exports {
-		for _, seal := range e.fs.Seals() {
-			s.refresh(e.fs, seal.Dir)
-		}
-	}
-}
-
-// shelfOf returns nil for an export that the service does not look after.
-func (s *Service) shelfOf(fs persist.Export) *shelf {
-	for _, sh := range s.exports {
-		if sh.name == fs.Name() {
-			return sh
-		}
-	}
-	return nil
-}
-
-// refresh files a directory as the store now has it, and wakes the workers that
-// this concerns. It returns nil for one that is no checkpoint.
-func (s *Service) refresh(fs persist.Export, dir vfs.Handle) *entry {
-	ix := &s.index
-	ix.mu.Lock()
-	defer ix.mu.Unlock()
-	sh, e := s.shelfOf(fs), ix.byDir[dir]
-	if sh == nil {
-		return nil
-	}
-	cp, sealed := find(sh.fs, dir)
-	if e != nil && e.seal != cp.seal {
-		s.drop(e)
-		e = nil
-	}
-	if !sealed {
-		return nil
-	}
-	at, steps, err := trace(cp.fs, dir)
-	attr, attrErr := cp.fs.GetAttr(root, dir)
-	if err != nil || attrErr != nil {
-		return e // it has just been removed
-	}
-	fresh := e == nil
-	if fresh {
-		// Stale entries are swept often enough to bound them, and no more often.
-		if s.unnoticedWithdrawals() > uint64(len(ix.byDir)/2) {
-			s.dropWithdrawn()
-		}
-		e = &entry{shelf: sh, attr: attr}
-	} else {
-		ix.count(e, -1)
-		defer ix.forgetIfEmpty(e.parent)
-	}
-	was, moved := e.standing, at != e.location
-	was.superseded = true // which is for its family to say
-	e.checkpoint, e.rank, e.location, e.steps = cp, cp.rank(), at, steps
-	e.standing = standing{
-		whole: cp.Damage == "", drained: s.isDrained(cp), waiting: s.waitsToDrain(cp), superseded: true,
-		misplaced: s.isDrained(cp) && string(cp.Placed) != at.path, working: isWork(at.name), setAside: vfs.IsSetAside(at.name),
-	}
-	if !e.needsDrain() {
-		e.failure, e.pause = nil, 0
-	}
-	ix.count(e, +1)
-
-	if fresh && !cp.Evicted {
-		s.measurer.wake(dir)
-	}
-	if e.needsDrain() && (moved || !was.needsDrain()) {
-		s.drainer.wake(at.parent)
-	}
-	if (moved || e.standing != was) && !e.working {
-		s.retainer.wake(at.parent)
-	}
-	if s.drain != nil {
-		s.evictor.wake(everything)
-	}
-	return e
-}
-
-// trace finds a directory and the way to it, as they were at one moment.
-func trace(fs persist.Export, dir vfs.Handle) (location, []step, error) {
-	for {
-		before, err := fs.Path(dir)
-		var steps []step
-		for inner, rest := dir, before; err == nil && rest != "."; rest = path.Dir(rest) {
-			var outer vfs.Entry
-			outer, err = fs.Lookup(root, inner, "..")
-			steps, inner = append(steps, step{dir: inner}, step{outer.Handle, path.Base(rest)}), outer.Handle
-		}
-		after, pathErr := fs.Path(dir)
-		if pathErr != nil || err != nil && after == before {
-			return location{}, nil, cmp.Or(pathErr, err)
-		}
-		if after == before {
-			return location{steps[1].dir, steps[1].name, before}, steps, nil
-		}
-	}
-}
-
 // count files an entry everywhere, or with a sign of -1 takes it out.
 func (ix *index) count(e *entry, sign int) {
 	f := ix.families[e.parent]
 	if f == nil {
-		f = &family{shelf: e.shelf}
+		f = &family{shelf: e.shelf, good: map[rights]int{}}
 		ix.families[e.parent] = f
 	}
 	e.shelf.count += sign
 	f.members.count(e, sign)
 	if e.needsDrain() {
 		f.toDrain.count(e, sign)
+	}
+	if e.whole && !e.hidden() {
+		if f.good[e.rights] += sign; f.good[e.rights] == 0 {
+			delete(f.good, e.rights)
+		}
 	}
 	if !e.whole {
 		ix.damaged += sign
@@ -302,13 +203,7 @@ func (ix *index) amend(e *entry, change func()) {
 
 // elect marks the newest member, and all others as superseded.
 func (f *family) elect() {
-	var newest *entry
-	for _, e := range slices.Backward(f.members) {
-		if e.whole && !e.hidden() {
-			newest = e
-			break
-		}
-	}
+	newest := f.last(func(e *entry) bool { return e.whole && !e.hidden() })
 	if newest == f.newest {
 		return
 	}
@@ -322,6 +217,16 @@ func (f *family) elect() {
 	f.newest = newest
 }
 
+// last returns the newest member that passes a test, or nil.
+func (f *family) last(test func(*entry) bool) *entry {
+	for _, e := range slices.Backward(f.members) {
+		if test(e) {
+			return e
+		}
+	}
+	return nil
+}
+
 func (f *family) has(e *entry) bool {
 	for _, member := range f.members[f.members.search(e.rank):] {
 		if member == e || member.rank != e.rank {
@@ -329,82 +234,4 @@ func (f *family) has(e *entry) bool {
 		}
 	}
 	return false
-}
-
-// The functions from here to withIndex need the index's lock.
-
-// drop forgets a checkpoint that has been withdrawn.
-func (s *Service) drop(e *entry) {
-	s.index.count(e, -1)
-	s.index.forgetIfEmpty(e.parent)
-	s.index.withdrawals++
-	if e.Copy != "" && s.drain != nil {
-		s.pruner.wake(everything)
-	}
-}
-
-// dropped drops an entry if it is stale.
-func (s *Service) dropped(e *entry) bool {
-	stale := e.stands() != nil
-	if stale {
-		s.drop(e)
-	}
-	return stale
-}
-
-// unnoticedWithdrawals is 0 only if no entry is stale.
-func (s *Service) unnoticedWithdrawals() uint64 { return s.store.Withdrawals() - s.index.withdrawals }
-
-// dropWithdrawn leaves no stale entry. It is quick unless there may be one.
-func (s *Service) dropWithdrawn() {
-	if withdrawals := s.store.Withdrawals(); withdrawals != s.index.withdrawals {
-		for _, e := range s.index.byDir {
-			s.dropped(e)
-		}
-		s.index.withdrawals = withdrawals
-	}
-}
-
-func withIndex[T any](s *Service, use func(*index) T) T {
-	s.index.mu.Lock()
-	defer s.index.mu.Unlock()
-	return use(&s.index)
-}
-
-// matching returns the checkpoints that pass a test, in no order.
-func (s *Service) matching(test func(*entry) bool) []checkpoint {
-	return withIndex(s, func(ix *index) (found []checkpoint) {
-		for _, e := range ix.byDir {
-			if test(e) {
-				found = append(found, e.checkpoint)
-			}
-		}
-		return found
-	})
-}
-
-// moved follows a rename.
-func (s *Service) moved(r persist.Renaming) {
-	dirs := withIndex(s, func(ix *index) (dirs []vfs.Handle) {
-		for _, at := range []step{{dir: r.Entry.Handle}, {r.Dir, r.Name}} {
-			for e := range ix.beneath[at] {
-				dirs = append(dirs, e.seal.Dir)
-			}
-		}
-		return dirs
-	})
-	for _, dir := range dirs {
-		s.refresh(r.Export, dir)
-	}
-}
-
-func (s *Service) holdsCheckpoints(dir vfs.Handle) bool {
-	return withIndex(s, func(ix *index) bool {
-		for e := range ix.beneath[step{dir: dir}] {
-			if !s.dropped(e) {
-				return true
-			}
-		}
-		return false
-	})
 }

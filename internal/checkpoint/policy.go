@@ -24,10 +24,18 @@ func (p policy) public() vfs.Policy {
 	return vfs.Policy{Keep: p.Keep, PruneDrain: p.PruneDrain, CommitOn: string(p.CommitOn), CommitOnRename: string(p.CommitOnRename)}
 }
 
+// rights is who may use a directory. A checkpoint's cannot change.
+type rights struct{ uid, gid, mode uint32 }
+
+func rightsOf(attr vfs.Attr) rights { return rights{attr.UID, attr.GID, attr.Mode} }
+
 // governs reports whether the policy applies to a child of its parent.
-func (p *policy) governs(parent, child *vfs.Attr) bool {
-	return len(p.Groups) > 0 && (p.UID == 0 || p.UID == child.UID ||
-		p.UID == parent.UID && child.Permits(vfs.Cred{UID: p.UID, GID: p.Groups[0], Groups: p.Groups}, vfs.Read|vfs.Write|vfs.Execute))
+func (p policy) governs(parent vfs.Attr, child rights) bool {
+	if len(p.Groups) == 0 {
+		return false
+	}
+	setter, attr := vfs.Cred{UID: p.UID, GID: p.Groups[0], Groups: p.Groups}, vfs.Attr{UID: child.uid, GID: child.gid, Mode: child.mode}
+	return p.UID == 0 || p.UID == child.uid || p.UID == parent.UID && attr.Permits(setter, vfs.Read|vfs.Write|vfs.Execute)
 }
 
 // policyOver returns the policy that governs dir, or the zero one.
@@ -40,7 +48,7 @@ func policyOver(fs persist.Export, dir vfs.Handle) policy {
 	if err != nil || len(p.Groups) == 0 {
 		return policy{}
 	}
-	if child, err := fs.GetAttr(root, dir); err != nil || !p.governs(&parent.Attr, &child) {
+	if child, err := fs.GetAttr(root, dir); err != nil || !p.governs(parent.Attr, rightsOf(child)) {
 		return policy{}
 	}
 	return p

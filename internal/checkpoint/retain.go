@@ -65,25 +65,36 @@ func (s *Service) surplus(parent vfs.Entry, p policy) (newest checkpoint, surplu
 			s.dropped(e)
 		}
 	}
-	kept, copyKept := 0, !p.PruneDrain
-	for _, e := range slices.Backward(f.members) {
-		if e.hidden() || !p.governs(&parent.Attr, &e.attr) {
-			continue
-		}
-		newestCopy := !copyKept && e.drained && e.whole
-		copyKept = copyKept || newestCopy
-		switch {
-		case kept == p.Keep:
-			if !e.waiting && !newestCopy {
-				surplus = append(surplus, e.checkpoint)
-			}
-		case e.whole:
-			if kept++; kept == 1 {
-				newest = e.checkpoint
-			}
+	governed := func(e *entry) bool { return !e.hidden() && p.governs(parent.Attr, e.rights) }
+	good := 0
+	for rights, count := range f.good {
+		if p.governs(parent.Attr, rights) {
+			good += count
 		}
 	}
-	return newest, surplus
+	if good < p.Keep {
+		return newest, nil
+	}
+	var newestCopy *entry
+	if p.PruneDrain {
+		newestCopy = f.last(func(e *entry) bool { return governed(e) && e.whole && e.drained })
+	}
+	// This starts from the oldest, so that those which stay cost nothing.
+	for _, e := range f.members {
+		if !governed(e) {
+			continue
+		}
+		if e.whole {
+			good--
+		}
+		if good < p.Keep {
+			break
+		}
+		if !e.waiting && e != newestCopy {
+			surplus = append(surplus, e.checkpoint)
+		}
+	}
+	return f.last(func(e *entry) bool { return governed(e) && e.whole }).checkpoint, surplus
 }
 
 // retain removes nothing until it has seen that a checkpoint which stays is whole.
@@ -99,7 +110,7 @@ func (s *Service) retain(ctx context.Context, dir vfs.Entry, p policy) error {
 		}
 		return err
 	}
-	for _, cp := range slices.Backward(surplus) {
+	for _, cp := range surplus {
 		// Verifying takes time, in which anything may have changed.
 		at, err := locate(newest.fs, newest.seal.Dir)
 		if err != nil || at.parent != parent || newest.stands() != nil || policyOver(cp.fs, cp.seal.Dir).public() != p.public() {

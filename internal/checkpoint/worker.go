@@ -1,6 +1,7 @@
 package checkpoint
 
 import (
+	"cmp"
 	"context"
 	"sync"
 	"time"
@@ -104,9 +105,7 @@ func (w *worker) await(dir vfs.Handle, patience time.Duration) {
 	var done chan struct{}
 	w.mu.Lock()
 	if t := w.tasks[dir]; t != nil {
-		if done = t.next; done == nil {
-			done = t.running
-		}
+		done = cmp.Or(t.next, t.running)
 	}
 	w.mu.Unlock()
 	if done != nil {
