@@ -104,15 +104,15 @@ type source interface {
 
 // Client is an open tree of files. It is safe for concurrent use.
 type Client struct {
-	holder
 	engine *engine.Engine
 	source source
 	who    vfs.Cred
 	umask  fs.FileMode
 }
 
-// holder is how package fusefs reaches the engine.
-type holder = engine.Holder
+// Engine returns the handle-based layer beneath the client, which package fusefs
+// mounts. It is for this module only: its type is internal, and may change in any release.
+func (c *Client) Engine() *engine.Engine { return c.engine }
 
 // Stack returns a client that keeps its files, as ordinary files, in a directory
 // of another filesystem. That filesystem then sees only large writes.
@@ -148,7 +148,7 @@ func start(source source, options Options) (*Client, error) {
 	if err != nil {
 		umask = 0o022 // a server can be used without /proc
 	}
-	return &Client{holder: engine.Hold(e), engine: e, source: source, who: who, umask: fs.FileMode(umask)}, nil
+	return &Client{engine: e, source: source, who: who, umask: fs.FileMode(umask)}, nil
 }
 
 // Flush makes every write so far durable. It fails if any open file has lost

@@ -13,7 +13,6 @@ import (
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 
-	"github.com/crfs/crfs/internal/engine"
 	"github.com/crfs/crfs/internal/testenv"
 	"github.com/crfs/crfs/internal/testenv/rig"
 )
@@ -46,7 +45,7 @@ func mountLate(t *testing.T, contents []byte, delay delay) (l *lateAnswer, early
 	must(t, errors.Join(os.Mkdir(beneath+"/d", 0o755), os.WriteFile(beneath+"/early", contents, 0o644), os.Link(beneath+"/early", beneath+"/d/late")))
 	options, dir := Options{Writeback: true, Logger: quiet}, rig.MountPoint(t)
 	l = &lateAnswer{
-		filesystem: newFilesystem(engine.Of(c), options), server: &Server{mountpoint: dir}, beneath: beneath, delay: delay,
+		filesystem: newFilesystem(c.Engine(), options), server: &Server{mountpoint: dir}, beneath: beneath, delay: delay,
 		released: make(chan struct{}), forgets: make(chan func(), 100),
 	}
 	l.release = sync.OnceFunc(func() { close(l.released) })

@@ -56,7 +56,7 @@ type Server struct {
 // directly, and any other user through fusermount3. The caller closes c after
 // [Server.Wait] has returned.
 func Mount(mountpoint string, c *client.Client, options Options) (*Server, error) {
-	return mount(mountpoint, engine.Of(c), options)
+	return mount(mountpoint, c.Engine(), options)
 }
 
 func mount(mountpoint string, e *engine.Engine, options Options) (*Server, error) {

@@ -4,7 +4,6 @@ import (
 	"context"
 
 	"github.com/crfs/crfs/internal/control"
-	"github.com/crfs/crfs/internal/engine"
 	"github.com/crfs/crfs/internal/vfs"
 )
 
@@ -21,5 +20,5 @@ func Checkpoint(ctx context.Context, mount control.Mount, dir, copyPath string, 
 }
 
 func (p *process) checkpoint(ctx context.Context, who vfs.Cred, call checkpointCall) (vfs.CheckpointReply, error) {
-	return engine.Of(p.source.client).Checkpoint(ctx, who, call.Dir, call.CopyPath, call.Request)
+	return p.source.client.Engine().Checkpoint(ctx, who, call.Dir, call.CopyPath, call.Request)
 }
