@@ -27,22 +27,14 @@ func (st *state) applyInode(o *op) error {
 	if st.inodes[o.ino] != nil {
 		return syscall.EEXIST
 	}
-	st.add(&inode{
+	n := &inode{
 		ino: o.ino, export: st.export(o.export), generation: o.generation,
 		kind: o.fileKind, major: o.major, minor: o.minor, attrs: o.attrs,
-	})
-	return nil
-}
-
-func (st *state) add(n *inode) {
-	n.captured = st.capture.number
-	if n.kind == syscall.S_IFDIR {
-		n.dir = &directory{cookies: map[string]int64{}}
-		st.metadataBytes += directoryCost
 	}
 	st.inodes[n.ino] = n
 	st.nextIno = max(st.nextIno, n.ino+1)
-	st.metadataBytes += inodeCost
+	st.metadataBytes += n.furnish()
+	return nil
 }
 
 func (st *state) drop(n *inode) error {
@@ -94,14 +86,7 @@ func (st *state) link(parent *inode, name string, cookie int64, child *inode) er
 		return syscall.EEXIST
 	}
 	st.edit(child)
-	d.entries.set(cookie, dirent{name, child})
-	d.cookies[name] = cookie
-	child.links++
-	if child.dir != nil {
-		child.dir.parent, child.dir.name = parent, name
-		d.subdirs++
-	}
-	st.metadataBytes += nameCost + int64(len(name))
+	st.metadataBytes += parent.addEntry(name, cookie, child)
 	return nil
 }
 
@@ -152,6 +137,7 @@ func (st *state) punch(n *inode, first, end int64) {
 	if !ok || last.key+int64(last.value.length) <= first {
 		return
 	}
+	st.discard(n, n.extents.detach(first, end-1))
 	var head item[extent]
 	for offset, e := range n.extents.from(first) {
 		if offset >= end {
@@ -178,9 +164,14 @@ func (st *state) punch(n *inode, first, end int64) {
 func (st *state) count(n *inode, e extent, sign int64) {
 	n.usedBytes += sign * int64(e.length)
 	n.export.usedBytes += sign * int64(e.length)
+	st.countSpace(e, sign, n.flags&flagCloned != 0)
+}
+
+// countSpace is the part of count that concerns no file.
+func (st *state) countSpace(e extent, sign int64, shared bool) {
 	st.extents += sign
 	st.metadataBytes += sign * extentCost
-	st.zones.count(e, sign, n.flags&flagCloned != 0)
+	st.zones.count(e, sign, shared)
 }
 
 // countXattr is count for an extended attribute.

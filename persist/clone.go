@@ -2,8 +2,6 @@ package persist
 
 import (
 	"cmp"
-	"slices"
-	"strings"
 	"syscall"
 
 	"github.com/crfs/crfs/internal/vfs"
@@ -13,8 +11,11 @@ import (
 // and seals the copy if asked. Open files are copied as they stand, evicted
 // ones stay evicted, and a torn one refuses a sealed copy. The copy belongs to
 // the caller, unless that is root. Only regular files keep their notes.
+//
+// Changes within the tree wait meanwhile. All other calls go on.
 func (e Export) Clone(who vfs.Cred, from, toDir vfs.Handle, name string, sealed bool) (vfs.Entry, error) {
 	e.request.Observe = nil
+	var r *replica
 	return e.changeEntry(func(t *txn) (*inode, error) {
 		source, err := e.inode(from)
 		if err != nil {
@@ -27,57 +28,101 @@ func (e Export) Clone(who vfs.Cred, from, toDir vfs.Handle, name string, sealed 
 		if err != nil {
 			return nil, err
 		}
-		if err := t.mayClone(who, source, sealed); err != nil {
+		o := op{
+			kind: opClone, ino: source.ino, generation: t.epoch, time: t.now,
+			privileged: bit(who.UID == 0), attrs: t.inherited(who, parent, vfs.Spec{}),
+		}
+		if r != nil && r.op.attrs.gid != o.attrs.gid { // the parent's group has changed
+			t.claim.end()
+		}
+		err = t.prepare(func(w *walk) error {
+			if r = newReplica(o, &t.zones); sealed {
+				r.members = newMembers()
+			}
+			if err := r.build(w, source, func(n *inode) error { return t.mayCopy(who, n, r) }); err != nil {
+				return err
+			}
+			return t.numberAhead(w, r)
+		})
+		if err != nil {
 			return nil, err
 		}
-		ino := t.nextIno
-		t.emit(&op{
-			kind: opClone, ino: source.ino, other: ino, generation: t.epoch, time: t.now,
-			privileged: bit(who.UID == 0), attrs: t.inherited(who, parent, vfs.Spec{}),
-		})
-		made := t.inodes[ino]
+		if err := t.mayAdopt(r, e.export); err != nil {
+			return nil, err
+		}
+		o = r.op
+		o.other, o.replica = cmp.Or(r.first, t.nextIno), r
+		t.emit(&o)
+		made := t.inodes[o.other]
 		t.addName(parent, name, made)
 		if sealed {
-			t.sealTree(made)
+			t.sealTree(made, r.members, r.digest)
 		}
 		return made, nil
 	})
 }
 
-func (t *txn) mayClone(who vfs.Cred, source *inode, sealed bool) error {
-	var dataBytes, metadataBytes int64
-	err := checkTree("copy", source, func(n *inode) error {
-		switch {
-		case n.dir != nil && !n.permits(who, vfs.Read|vfs.Execute), !n.permits(who, vfs.Read):
-			return syscall.EACCES
-		case isDevice(n.kind) && who.UID != 0:
-			return syscall.EPERM
-		case sealed && n.flags&flagTorn != 0:
-			return ErrTorn
-		}
-		dataBytes += n.usedBytes
-		metadataBytes += n.cost()
-		return nil
-	})
-	return cmp.Or(err, source.export.mayGrow(dataBytes), t.mayGrow(ordinary, metadataBytes+blockBytes))
+func (s *Store) mayCopy(who vfs.Cred, n *inode, r *replica) error {
+	switch {
+	case n.dir != nil && !n.permits(who, vfs.Read|vfs.Execute), !n.permits(who, vfs.Read):
+		return syscall.EACCES
+	case isDevice(n.kind) && who.UID != 0:
+		return syscall.EPERM
+	case r.members != nil && n.flags&flagTorn != 0:
+		return ErrTorn
+	case s.metadataBytes+r.metadataBytes > s.budget: // it would take heap, only to be refused
+		return &shortage{refusal: errOverBudget}
+	}
+	return nil
 }
 
-// cost returns what an inode, and the names that it holds, count toward the metadata.
-func (n *inode) cost() int64 {
-	total := int64(inodeCost)
-	for _, x := range n.xattrs {
-		total += valueCost(x.name, x.value)
-	}
-	for _, l := range n.extents.leaves {
-		total += int64(len(l.items)) * extentCost
-	}
-	if n.dir != nil {
-		total += directoryCost
-		for _, entry := range n.dir.entries.all() {
-			total += nameCost + int64(len(entry.name))
+func (t *txn) mayAdopt(r *replica, into *export) error {
+	if r.first == 0 {
+		if err := t.mayNumber(r.count); err != nil {
+			return err
 		}
 	}
-	return total
+	return cmp.Or(into.mayGrow(r.usedBytes), t.mayGrow(ordinary, r.metadataBytes+blockBytes))
+}
+
+// reservation keeps the inode numbers from first on for a replica.
+type reservation struct {
+	first uint64
+	done  chan struct{}
+}
+
+// mayNumber returns a detour if so many new inodes would run into a reservation.
+func (s *Store) mayNumber(count uint64) error {
+	if s.reserved != nil && s.nextIno+count > s.reserved.first {
+		return &detour{await: s.reserved.done}
+	}
+	return nil
+}
+
+// numberAhead numbers, in steps, a replica that is too large for one. A clone's
+// record must number it above every inode made before, so it leaves a gap for
+// those that others make meanwhile.
+func (s *Store) numberAhead(w *walk, r *replica) error {
+	if r.count <= uint64(s.stepItems) {
+		return nil
+	}
+	for s.reserved != nil { // its holder waits for no claim
+		done := s.reserved.done
+		s.mu.Unlock()
+		<-done
+		s.mu.Lock()
+	}
+	s.reserved = &reservation{first: s.nextIno + r.count, done: make(chan struct{})}
+	w.claim.cleanUp = func() {
+		for ino := r.first; s.unadopted > 0; ino++ {
+			delete(s.inodes, ino)
+			s.unadopted--
+			w.pause(1)
+		}
+		close(s.reserved.done)
+		s.reserved = nil
+	}
+	return s.number(w, r, s.reserved.first)
 }
 
 // cloneTree numbers the copies in the order of a walk, so replay makes the same
@@ -86,61 +131,18 @@ func (st *state) cloneTree(source *inode, o *op) error {
 	if o.other < st.nextIno || o.other > maxNumber {
 		return errMalformed
 	}
-	st.nextIno = o.other
-	c := cloner{st, o.generation, o.time, o.privileged != 0, o.attrs.uid, o.attrs.gid, map[*inode]*inode{}}
-	_, err := c.copy(source)
-	return err
-}
-
-type cloner struct {
-	*state
-	generation uint32
-	now        vfs.Time
-	keepOwners bool
-	uid, gid   uint32
-	linked     map[*inode]*inode // the copies of files that have several names
-}
-
-func (c *cloner) copy(source *inode) (*inode, error) {
-	if n := c.linked[source]; n != nil {
-		return n, nil
-	}
-	n := &inode{
-		ino: c.nextIno, export: source.export, generation: c.generation, kind: source.kind,
-		major: source.major, minor: source.minor, attrs: source.attrs, extents: source.extents.clone(), xattrs: source.xattrs,
-	}
-	n.ctime, n.flags = c.now, n.flags|flagCloned
-	if !c.keepOwners {
-		if n.uid != c.uid || n.gid != c.gid {
-			n.perm &^= syscall.S_ISUID | syscall.S_ISGID
-		}
-		n.uid, n.gid = c.uid, c.gid
-	}
-	private := func(x xattr) bool { return x.name == keyKilled || !n.isRegular() && strings.HasPrefix(x.name, keyNote) }
-	if slices.ContainsFunc(n.xattrs, private) {
-		n.xattrs = slices.DeleteFunc(slices.Clone(n.xattrs), private)
-	}
-	c.add(n)
-	for _, x := range n.xattrs {
-		c.countXattr(x, +1)
-	}
-	for _, e := range n.extents.all() {
-		c.count(n, e, +1)
-	}
-	if source.links > 1 {
-		c.linked[source] = n
-	}
-	if source.dir == nil {
-		return n, nil
-	}
-	for cookie, entry := range source.dir.entries.all() {
-		child, err := c.copy(entry.child)
-		if err == nil {
-			err = c.link(n, entry.name, cookie, child)
-		}
-		if err != nil {
-			return nil, err
+	r := o.replica
+	if r == nil {
+		r = newReplica(*o, &st.zones)
+		if err := r.build(&walk{}, source, func(*inode) error { return nil }); err != nil {
+			return err
 		}
 	}
-	return n, nil
+	if r.first == 0 {
+		if err := st.number(&walk{}, r, o.other); err != nil {
+			return err
+		}
+	}
+	st.adopt(r, source.export)
+	return nil
 }

@@ -1,11 +1,13 @@
 package persist
 
 import (
+	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
 	"math/rand/v2"
 	"runtime"
+	"runtime/debug"
 	"slices"
 	"strings"
 	"sync"
@@ -24,8 +26,9 @@ const (
 	crashSteps      = 400
 )
 
-// crasher cuts the power at every fence of a workload, and after every call. It
-// needs a simulated clock: a record of background compaction would pass for a call's.
+// crasher cuts the power at every fence of a workload, after every call, and
+// between the steps of seals and clones, where it makes other calls too. It needs
+// a simulated clock: a record of background compaction would pass for a call's.
 type crasher struct {
 	*workload
 	omit     string // the function whose fences do nothing
@@ -45,8 +48,18 @@ func newCrasher(t *testing.T, kind sim.Flavour, seed uint64, omit string) *crash
 		c.cut(b.sim(), 2)
 		return omit == "" || !strings.Contains(fencer(), omit)
 	})
+	b.store.stepItems, b.store.betweenSteps = 2, func() {
+		if walksATree() {
+			c.interrupt()
+			c.promised = append(c.promised, c.observe())
+			c.cut(b.sim(), 1)
+		}
+	}
 	return c
 }
+
+// walksATree tells the steps of a seal or a clone from those of background work.
+func walksATree() bool { return bytes.Contains(debug.Stack(), []byte("(*walk).advance")) }
 
 // fencer returns the function of the store that is calling Fence.
 func fencer() string {
@@ -88,6 +101,9 @@ func (c *crasher) run(steps int) error {
 	}()
 	for step := range steps {
 		durable := c.step()
+		if err := c.store.audit(); err != nil {
+			return fmt.Errorf("after step %d: %w", step, err)
+		}
 		// A crash within a call leaves it done or not done. After unstable calls
 		// it leaves the store as it was after any of them.
 		c.promised = append(c.promised, c.observe())
@@ -159,7 +175,7 @@ func TestCrashAtEveryFence(t *testing.T) {
 		}
 	})
 	t.Logf("%d crash states from %d seeds; calls that succeeded: %v", states.Load(), seeds.Load(), done)
-	kinds := []string{"snapshot", "journal wrap"}
+	kinds := []string{"snapshot", "journal wrap", "change between steps", "change put off"}
 	for _, c := range calls {
 		kinds = append(kinds, c.kind)
 	}

@@ -50,14 +50,19 @@ func (e Export) Origin(h vfs.Handle) ([]byte, error) { return e.hidden(h, keyOri
 // SourceInUse reports whether any evicted file, with a name or only open, has
 // its origin in a source, or could have again after a crash.
 func (s *Store) SourceInUse(source string) bool {
-	s.mu.Lock()
+	s.mu.RLock()
 	used := s.sources[source] > 0
-	s.mu.Unlock()
+	s.mu.RUnlock()
 	return used || s.Sync() != nil
 }
 
-func (st *state) countSource(origin string, sign int64) {
+func sourceOf(origin string) string {
 	source, _, _ := strings.Cut(origin, "/")
+	return source
+}
+
+func (st *state) countSource(origin string, sign int64) {
+	source := sourceOf(origin)
 	if st.sources[source] += sign; st.sources[source] == 0 {
 		delete(st.sources, source)
 	}
@@ -196,6 +201,9 @@ func (e Export) refill(step *recallStep, data []byte) error {
 		n := step.inode
 		if n.dropped || !n.isEvicted() || n.version != step.version || n.usedBytes != step.usedBytes {
 			return nil, ErrChanged
+		}
+		if err := t.mayTouch(n); err != nil {
+			return nil, err
 		}
 		if err := t.mapRuns(n, batch.Runs, placed); err != nil {
 			return nil, err

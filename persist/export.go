@@ -1,6 +1,7 @@
 package persist
 
 import (
+	"cmp"
 	"encoding/binary"
 	"fmt"
 	"syscall"
@@ -32,7 +33,7 @@ func (s *Store) Export(name string) (Export, error) {
 				return nil, nil
 			}
 		}
-		if err := t.mayGrow(tidying, blockBytes); err != nil {
+		if err := cmp.Or(t.mayNumber(1), t.mayGrow(tidying, blockBytes)); err != nil {
 			return nil, err
 		}
 		t.makeRoot(last+1, name)
@@ -52,8 +53,8 @@ func (t *txn) makeRoot(id uint32, name string) {
 
 // ExportOf returns the export that a handle belongs to, or ESTALE.
 func (s *Store) ExportOf(h vfs.Handle) (Export, error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
+	s.mu.RLock()
+	defer s.mu.RUnlock()
 	if id, _, _, ok := s.parseHandle(h); ok && s.exports[id] != nil {
 		return Export{store: s, export: s.exports[id]}, nil
 	}
@@ -106,11 +107,22 @@ func (e Export) entry(res result) vfs.Entry {
 
 func (e Export) entryOf(n *inode) vfs.Entry { return e.entry(result{n.stat(), n.generation}) }
 
-// inspect runs a call that changes nothing stored, under the lock.
+// inspect runs a call that changes nothing, and shares the lock with others.
 func inspect[T any](e Export, call func() (T, error)) (T, error) {
+	e.store.mu.RLock()
+	defer e.store.mu.RUnlock()
+	return admit(e, call)
+}
+
+// inspectAlone runs a call that changes something, but nothing stored.
+func inspectAlone[T any](e Export, call func() (T, error)) (T, error) {
+	e.store.mu.Lock()
+	defer e.store.mu.Unlock()
+	return admit(e, call)
+}
+
+func admit[T any](e Export, call func() (T, error)) (T, error) {
 	s := e.store
-	s.mu.Lock()
-	defer s.mu.Unlock()
 	_, err := s.session(e.request.Session)
 	if s.closed {
 		err = ErrClosed
@@ -125,10 +137,10 @@ func inspect[T any](e Export, call func() (T, error)) (T, error) {
 func (e Export) inode(h vfs.Handle) (*inode, error) {
 	id, ino, generation, ok := e.store.parseHandle(h)
 	n := e.store.inodes[ino]
-	if !ok || n == nil || n.generation != generation || n.export != e.export || id != e.export.id {
+	if !ok || n == nil || ino >= e.store.nextIno || n.generation != generation || n.export != e.export || id != e.export.id {
 		return nil, syscall.ESTALE
 	}
-	return n, nil
+	return n, e.store.txn.mayTouch(n)
 }
 
 func (e Export) regular(h vfs.Handle) (*inode, error) {
@@ -166,8 +178,8 @@ func statOf(n *inode, err error) (vfs.Attr, error) {
 
 // Root implements vfs.FS.
 func (e Export) Root() vfs.Handle {
-	e.store.mu.Lock()
-	defer e.store.mu.Unlock()
+	e.store.mu.RLock()
+	defer e.store.mu.RUnlock()
 	root := e.store.inodes[e.export.rootIno]
 	return e.handle(root.ino, root.generation)
 }
@@ -188,7 +200,7 @@ func (e Export) StatFS(vfs.Cred) (vfs.Usage, error) {
 		}
 		return vfs.Usage{
 			TotalBytes: uint64(total), FreeBytes: uint64(free),
-			TotalFiles: uint64(freeFiles) + uint64(len(s.inodes)), FreeFiles: uint64(freeFiles),
+			TotalFiles: uint64(freeFiles) + uint64(s.files()), FreeFiles: uint64(freeFiles),
 		}, nil
 	})
 }

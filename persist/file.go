@@ -43,10 +43,10 @@ func (f File) inode(rights vfs.Access) (*inode, error) {
 		return nil, syscall.EBADF
 	case n.dropped:
 		return nil, syscall.ESTALE
-	case rights == vfs.Write && n.frozen > 0:
+	case rights == vfs.Write && n.frozen():
 		return nil, errSealed
 	default:
-		return n, nil
+		return n, f.view.store.txn.mayTouch(n)
 	}
 }
 
@@ -129,20 +129,30 @@ func (t *txn) mayAllocate(n *inode, action uint32, first, end int64) error {
 
 // Find implements vfs.File.
 func (f File) Find(offset int64, whence int) (int64, error) {
-	return inspect(f.view, func() (int64, error) {
-		n, err := f.inode(0)
-		switch {
-		case err != nil:
+	for first := true; ; first = false {
+		found, err := inspect(f.view, func() (found bool, err error) {
+			n, err := f.inode(0)
+			switch {
+			case err != nil:
+			case whence != unix.SEEK_DATA && whence != unix.SEEK_HOLE:
+				err = syscall.EINVAL
+			case first && (offset < 0 || offset >= n.size):
+				err = syscall.ENXIO
+			case whence == unix.SEEK_HOLE:
+				offset, found = n.nextHole(offset, f.view.store.stepItems)
+				return found, nil
+			default:
+				offset, err = n.nextData(offset)
+			}
+			return true, err
+		})
+		if err != nil {
 			return 0, err
-		case whence != unix.SEEK_DATA && whence != unix.SEEK_HOLE:
-			return 0, syscall.EINVAL
-		case offset < 0 || offset >= n.size:
-			return 0, syscall.ENXIO
-		case whence == unix.SEEK_HOLE:
-			return n.nextHole(offset), nil
 		}
-		return n.nextData(offset)
-	})
+		if found {
+			return offset, nil
+		}
+	}
 }
 
 func (n *inode) nextData(from int64) (int64, error) {
@@ -157,15 +167,19 @@ func (n *inode) nextData(from int64) (int64, error) {
 	return 0, syscall.ENXIO
 }
 
-func (n *inode) nextHole(from int64) int64 {
+// nextHole looks through so many extents, and says how far it came.
+func (n *inode) nextHole(from int64, extents int) (at int64, found bool) {
 	if n.isEvicted() {
-		return n.size
+		return n.size, true
 	}
 	for offset, e := range n.extents.from(from) {
 		if offset > from {
 			break
 		}
 		from = max(from, offset+int64(e.length))
+		if extents--; extents < 0 {
+			return from, false
+		}
 	}
-	return from
+	return min(from, n.size), true
 }

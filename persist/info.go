@@ -42,7 +42,7 @@ func (s *Store) Info() Info {
 		UUID:    fmt.Sprintf("%x-%x-%x-%x-%x", id[:4], id[4:6], id[6:8], id[8:10], id[10:]),
 		Version: s.super.Version, Created: time.Unix(0, int64(s.super.Created)), Epoch: uint64(s.epoch),
 		SizeBytes: l.SizeBytes,
-		Files:     int64(len(s.inodes)), Extents: s.extents, Checkpoints: len(s.seals),
+		Files:     s.files(), Extents: s.extents, Checkpoints: len(s.seals),
 	}
 	info.CapacityBytes, info.FreeBytes = s.capacity()
 	for _, e := range s.exports {
@@ -83,7 +83,7 @@ func (s *Store) Stats() Stats {
 	s.zones.reclaim(s.journal.durable.Load())
 	stats := s.counters
 	stats.CapacityBytes, stats.FreeBytes = s.capacity()
-	stats.MetadataBytes, stats.Files, stats.Extents = s.metadataBytes, int64(len(s.inodes)), s.extents
+	stats.MetadataBytes, stats.Files, stats.Extents = s.metadataBytes, s.files(), s.extents
 	stats.MetadataFull = s.budget-s.metadataBytes < min(2*extentCost*vfs.MaxBatchRuns, s.budget/8) // what one write may need
 	stats.FreeZones = int64(s.zones.freeCount)
 	s.journal.mu.Lock()

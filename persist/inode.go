@@ -85,8 +85,9 @@ type inode struct {
 	links     uint32 // names that lead to it
 	opens     uint32
 	writers   uint32 // opens for writing
-	frozen    uint32 // names that lead to it within checkpoints
-	captured  uint32 // the last snapshot that has it, or that began before it was made
+	captured  uint32 // the last snapshot that has it
+	seals     *membership
+	claim     *claim // the last that it was under
 	dropped   bool
 }
 
@@ -118,6 +119,27 @@ func (d *directory) find(name string) *inode {
 func (d *directory) nextCookie() int64 {
 	last, _ := d.entries.floor(math.MaxInt64)
 	return max(last.key+1, firstCookie)
+}
+
+// furnish makes a new inode ready for use, and returns what it costs.
+func (n *inode) furnish() int64 {
+	if n.kind != syscall.S_IFDIR {
+		return inodeCost
+	}
+	n.dir = &directory{cookies: map[string]int64{}}
+	return inodeCost + directoryCost
+}
+
+// addEntry gives a directory a name that is known to fit, and returns what it costs.
+func (n *inode) addEntry(name string, cookie int64, child *inode) int64 {
+	n.dir.entries.set(cookie, dirent{name, child})
+	n.dir.cookies[name] = cookie
+	child.links++
+	if child.dir != nil {
+		child.dir.parent, child.dir.name = n, name
+		n.dir.subdirs++
+	}
+	return nameCost + int64(len(name))
 }
 
 func (n *inode) isRegular() bool { return n.kind == syscall.S_IFREG }

@@ -121,6 +121,18 @@ func (l *list[V]) remove(first, last int64) {
 	l.cut(low, before+1, len(l.leaves[low].items))
 }
 
+// detach removes and returns the leaves between those of two keys.
+func (l *list[V]) detach(first, last int64) []leaf[V] {
+	low, _ := l.find(first)
+	high, _ := l.find(last)
+	if high-low < 2 {
+		return nil
+	}
+	between := slices.Clone(l.leaves[low+1 : high])
+	l.leaves = slices.Delete(l.leaves, low+1, high)
+	return between
+}
+
 // cut deletes items[from:to] of one leaf, and gives back the memory of a leaf
 // that is left mostly empty.
 func (l *list[V]) cut(at, from, to int) {

@@ -26,6 +26,7 @@ func (u user) remains() iter.Seq[user] {
 // something that the next round will act on.
 func (s *Store) empty(v *victim) (bool, error) {
 	if !s.holdUsers(v) {
+		s.releaseUsers(v)
 		return true, nil
 	}
 	data, all, sound := s.gather(v)
@@ -58,6 +59,11 @@ func (s *Store) empty(v *victim) (bool, error) {
 	for moves := planMoves(all, data, placed); len(moves) > 0; {
 		steps := min(len(moves), stepsPerRecord)
 		_, err := s.mutate(Request{Unstable: true}, 2*steps*maxMapOpBytes, func(t *txn) (*inode, error) {
+			for _, m := range moves[:steps] {
+				if err := t.mayTouch(m.user.inode); err != nil {
+					return nil, err
+				}
+			}
 			for range steps {
 				if t.move(&moves[0]) {
 					moves = moves[1:]
@@ -75,30 +81,34 @@ func (s *Store) empty(v *victim) (bool, error) {
 // holdUsers brings a victim's users up to date, and holds their runs for gather.
 // It fails if a clone has given the victim others.
 func (s *Store) holdUsers(v *victim) bool {
+	left := make([]user, 0, len(v.users))
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	left := make([]user, 0, len(v.users))
+	w := walk{store: s}
 	for _, u := range v.users {
-		left = slices.AppendSeq(left, u.remains())
+		for piece := range u.remains() {
+			left = append(left, piece)
+			s.zones.hold(piece.extent.run()) // a run may reach into the next zone
+		}
+		w.pause(1)
 	}
-	if v.users = left; int64(len(left)) != s.zones.all[v.zone].extents {
-		return false
+	v.users = left
+	return int64(len(left)) >= s.zones.all[v.zone].extents
+}
+
+func (s *Store) releaseUsers(v *victim) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	w := walk{store: s}
+	for _, u := range v.users {
+		s.zones.release(u.extent.run())
+		w.pause(1)
 	}
-	for _, u := range left { // a run may reach into the next zone
-		s.zones.hold(u.extent.run())
-	}
-	return true
 }
 
 // gather reads the stretches that holdUsers held, and releases them.
 func (s *Store) gather(v *victim) (data []byte, all []stretch, sound bool) {
-	defer func() {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		for _, u := range v.users {
-			s.zones.release(u.extent.run())
-		}
-	}()
+	defer s.releaseUsers(v)
 	// Whole blocks go first, so that they stay aligned for direct I/O.
 	all = stretches(v.users)
 	slices.SortStableFunc(all, func(a, b stretch) int {

@@ -21,7 +21,8 @@ func (e Export) lookup(who vfs.Cred, dir vfs.Handle, name string, ifDots error) 
 	if isDots(name) {
 		return parent, nil, ifDots
 	}
-	return parent, parent.dir.find(name), checkName(name)
+	child = parent.dir.find(name)
+	return parent, child, cmp.Or(checkName(name), e.store.txn.mayTouch(child))
 }
 
 // Lookup implements vfs.FS.
@@ -92,7 +93,7 @@ func (e Export) vacancy(who vfs.Cred, dir vfs.Handle, name string) (*inode, erro
 
 func mayAddTo(who vfs.Cred, parent *inode) error {
 	switch {
-	case parent.frozen > 0:
+	case parent.frozen():
 		return errSealed
 	case !parent.permits(who, vfs.Write):
 		return syscall.EACCES
@@ -147,7 +148,7 @@ func (e Export) make(t *txn, who vfs.Cred, dir vfs.Handle, name string, spec vfs
 			return nil, err
 		}
 	}
-	if err := t.mayGrow(ordinary, inodeCost+directoryCost+nameCost+valueCost(name, spec.Target)); err != nil {
+	if err := cmp.Or(t.mayNumber(1), t.mayGrow(ordinary, inodeCost+directoryCost+nameCost+valueCost(name, spec.Target))); err != nil {
 		return nil, err
 	}
 	n := t.makeInode(e.export.id, spec, a)

@@ -57,6 +57,10 @@ type op struct {
 	privileged   uint8 // 1 if root made the call
 	time         vfs.Time
 	digest       uint64
+
+	// What was prepared in steps, so that apply need not walk a tree. Recovery has neither.
+	members *members
+	replica *replica
 }
 
 // Bounds on encoded ops, for making room in the journal before a change.

@@ -151,7 +151,7 @@ func (e Export) open(who vfs.Cred, h vfs.Handle, access vfs.Access, check bool) 
 		case err != nil || exists:
 			made = o
 			return n, err
-		case access&vfs.Write != 0 && n.frozen > 0:
+		case access&vfs.Write != 0 && n.frozen():
 			return nil, errSealed
 		case check && !n.permits(who, access):
 			return nil, syscall.EACCES
@@ -168,7 +168,7 @@ func (e Export) open(who vfs.Cred, h vfs.Handle, access vfs.Access, check bool) 
 	if access&vfs.Write != 0 {
 		res, err = e.store.tidy(e.request, 0, change)
 	} else { // nothing is journalled, so it needs no slot, and works after the medium has failed
-		res.attr, err = inspect(e, func() (vfs.Attr, error) { return statOf(change(&e.store.txn)) })
+		res.attr, err = inspectAlone(e, func() (vfs.Attr, error) { return statOf(change(&e.store.txn)) })
 	}
 	if err != nil {
 		return File{}, vfs.Attr{}, err
@@ -198,8 +198,8 @@ func (e Export) Stateless(who vfs.Cred, h vfs.Handle, access vfs.Access) (File, 
 // File finds an open of a session, or gives EBADF. After a restart only opens
 // for writing are found; the others need Reopen.
 func (s *Store) File(id SessionID, openID uint64) (File, error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
+	s.mu.RLock()
+	defer s.mu.RUnlock()
 	ses := s.sessions[id]
 	if ses == nil {
 		return File{}, vfs.ErrSessionLost

@@ -55,10 +55,7 @@ func (f File) Locate(offset int64, length, maxPieces int) (*Located, error) {
 // Release lets the space be reused. Revoke remote access first. Releasing twice
 // changes nothing.
 func (l *Located) Release() {
-	l.store.mu.Lock()
-	defer l.store.mu.Unlock()
-	l.store.unpin(l.Pieces)
-	l.Pieces = nil
+	l.store.unpin(&l.Pieces)
 }
 
 // readable returns the file, and where a read of it ends.
@@ -74,6 +71,8 @@ func (f File) readable(offset int64, length int) (*inode, int64, error) {
 }
 
 func (s *Store) pin(pieces []Piece, n *inode, first, end int64, maxPieces int) ([]Piece, int64) {
+	s.pinning.Lock()
+	defer s.pinning.Unlock()
 	for offset, e := range n.extents.from(first) {
 		if offset >= end {
 			break
@@ -92,10 +91,15 @@ func (s *Store) pin(pieces []Piece, n *inode, first, end int64, maxPieces int) (
 	return pieces, end
 }
 
-func (s *Store) unpin(pieces []Piece) {
-	for i := range pieces {
-		s.zones.release(pieces[i].Run)
+func (s *Store) unpin(pieces *[]Piece) {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	s.pinning.Lock()
+	defer s.pinning.Unlock()
+	for _, p := range *pieces {
+		s.zones.release(p.Run)
 	}
+	*pieces = nil
 }
 
 // Read implements vfs.File. It checks the checksum of every run that it touches.
@@ -125,13 +129,12 @@ func (f File) Read(into []byte, offset int64) (int, error) {
 		err = s.readEvicted(origin, into, offset)
 	} else {
 		err = s.readPieces(pieces, into, offset)
-		s.mu.Lock()
-		s.unpin(pieces)
-		s.finishLocked(nil)
-		damaged := s.hooks.Damaged
-		s.mu.Unlock()
-		if err != nil && damaged != nil {
-			damaged(f.view.In(Request{}), f.handle())
+		s.unpin(&pieces)
+		s.busy.Done()
+		if err != nil {
+			if damaged := s.currentHooks().Damaged; damaged != nil {
+				damaged(f.view.In(Request{}), f.handle())
+			}
 		}
 	}
 	if err != nil {

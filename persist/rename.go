@@ -66,7 +66,7 @@ func checkRename(source, target place, mode vfs.RenameMode) error {
 }
 
 func mayRename(who vfs.Cred, source, target place, mode vfs.RenameMode) error {
-	if source.parent.frozen > 0 {
+	if source.parent.frozen() {
 		return errSealed
 	}
 	err := cmp.Or(mayRemove(who, source.parent, source.child), mayAddTo(who, target.parent))

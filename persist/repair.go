@@ -42,6 +42,7 @@ func (s *salvage) repair(r *recovery) error {
 		}
 	}
 	s.mend(t)
+	t.sweep(&walk{})
 	t.zones.sequence = r.sequence // none of this goes to the journal
 	if err := store.snapshot(); err != nil {
 		return err
@@ -148,7 +149,7 @@ func (t *txn) lostAndFound(e *export) *inode {
 			n = t.makeInode(e.id, vfs.Spec{Mode: syscall.S_IFDIR}, t.born(0o700, 0, 0))
 			t.addName(root, name, n)
 			return n
-		case n.dir != nil && n.uid == 0 && n.perm == 0o700 && n.frozen == 0:
+		case n.dir != nil && n.uid == 0 && n.perm == 0o700 && !n.frozen():
 			return n
 		}
 		name = fmt.Sprintf("%s-%d", lostAndFound, count)

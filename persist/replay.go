@@ -62,6 +62,7 @@ func (r *recovery) damaged(format string, args ...any) error {
 }
 
 func (r *recovery) applyAll(encoded []byte) error {
+	defer r.state.sweep(&walk{})
 	if r.salvage != nil {
 		return decodeOps(encoded, func(o *op) error { r.salvage.apply(r.state, o); return nil })
 	}

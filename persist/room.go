@@ -169,6 +169,7 @@ func (s *Store) makeRoom(mark int64) (bool, error) {
 	gained := func() bool {
 		s.mu.Lock()
 		defer s.mu.Unlock()
+		s.sweep(&walk{store: s})
 		s.zones.reclaim(s.journal.durable.Load())
 		return s.zones.gained > mark
 	}

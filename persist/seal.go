@@ -2,12 +2,9 @@ package persist
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
-	"io/fs"
 	"math"
 	"slices"
-	"strings"
 	"syscall"
 
 	"github.com/crfs/crfs/internal/vfs"
@@ -26,11 +23,65 @@ type seal struct {
 	sequence uint64
 	time     vfs.Time
 	digest   uint64 // lets Check see that the tree is what was sealed
+	members  *members
 }
+
+// members stands for the inodes of one checkpoint. Each points to it, so one
+// flag freezes or thaws them all.
+type members struct {
+	sealed bool
+	only   membership // shared by those that are in no other checkpoint
+}
+
+// membership is a list, since hard links can put a file in several checkpoints.
+type membership struct {
+	of   *members
+	next *membership
+}
+
+func newMembers() *members {
+	m := &members{}
+	m.only.of = m
+	return m
+}
+
+// add makes n a member, and forgets the seals of n that are over or were given
+// up. It returns how many it looked at.
+func (m *members) add(n *inode) (seen int) {
+	for at := &n.seals; *at != nil; seen++ {
+		switch old := *at; {
+		case old.of == m:
+			return seen
+		case old.of.sealed:
+			at = &old.next
+		default:
+			*at = old.next
+		}
+	}
+	if n.seals == nil {
+		n.seals = &m.only
+	} else {
+		n.seals = &membership{m, n.seals}
+	}
+	return seen
+}
+
+// frozen reports whether n is part of a checkpoint.
+func (n *inode) frozen() bool {
+	for in := n.seals; in != nil; in = in.next {
+		if in.of.sealed {
+			return true
+		}
+	}
+	return false
+}
+
+// digest is what each name of n adds to a seal's.
+func (n *inode) digest() uint64 { return n.ino*0x9e3779b97f4a7c15 ^ n.version }
 
 func digestOf(root *inode) (digest uint64) {
 	for n := range root.tree() {
-		digest += n.ino*0x9e3779b97f4a7c15 ^ n.version
+		digest += n.digest()
 	}
 	return digest
 }
@@ -39,9 +90,13 @@ func (st *state) seal(root *inode, sl seal) error {
 	if _, sealed := st.seals[root]; sealed || root.dir == nil {
 		return errMalformed
 	}
-	for n := range root.tree() {
-		n.frozen++
+	if sl.members == nil {
+		sl.members = newMembers()
+		for n := range root.tree() {
+			sl.members.add(n)
+		}
 	}
+	sl.members.sealed = true
 	st.seals[root] = sl
 	st.lastSeal = max(st.lastSeal, sl.sequence)
 	st.metadataBytes += tableRowCost
@@ -49,10 +104,8 @@ func (st *state) seal(root *inode, sl seal) error {
 }
 
 func (st *state) unseal(root *inode) {
-	if _, sealed := st.seals[root]; sealed {
-		for n := range root.tree() {
-			n.frozen--
-		}
+	if sl, sealed := st.seals[root]; sealed {
+		sl.members.sealed = false
 		delete(st.seals, root)
 		st.metadataBytes -= tableRowCost
 	}
@@ -60,7 +113,7 @@ func (st *state) unseal(root *inode) {
 
 // withdraw unseals the checkpoint that a directory is part of, if any.
 func (t *txn) withdraw(dir *inode) {
-	for ; dir != nil && dir.frozen > 0; dir = dir.dir.parent {
+	for ; dir != nil && dir.frozen(); dir = dir.dir.parent {
 		if _, sealed := t.seals[dir]; sealed {
 			t.emit(&op{kind: opUnseal, ino: dir.ino})
 			return
@@ -68,60 +121,37 @@ func (t *txn) withdraw(dir *inode) {
 	}
 }
 
-// MaxPathBytes bounds the paths within a tree that is sealed or cloned, and so
-// the recursion of whatever walks one. Linux can open no longer path.
-const MaxPathBytes = 4095
-
-var errTooDeep = fmt.Errorf("the path is longer than %d bytes: %w", MaxPathBytes, syscall.ENAMETOOLONG)
-
-// checkTree returns the first objection to anything in a tree, with its path.
-func checkTree(action string, root *inode, object func(*inode) error) error {
-	var path []byte // each name with a slash before it
-	var check func(*inode) error
-	check = func(n *inode) error {
-		if len(path) > 1+MaxPathBytes {
-			return errTooDeep
-		}
-		if err := object(n); err != nil || n.dir == nil {
-			return err
-		}
-		above := len(path)
-		for _, entry := range n.dir.entries.all() {
-			path = append(append(path[:above], '/'), entry.name...)
-			if err := check(entry.child); err != nil {
-				return err
-			}
-		}
-		return nil
-	}
-	if err := check(root); err != nil {
-		return &fs.PathError{Op: action, Path: cmp.Or(strings.TrimPrefix(string(path), "/"), "."), Err: err}
-	}
-	return nil
-}
-
 // Seal makes a tree a checkpoint, atomically, or returns the seal that it has.
 // Every change within it then gets EPERM, bar Unlink and Rmdir, which unseal
 // it. The caller must own, or be able to write, all of it.
+//
+// Changes within the tree wait meanwhile. All other calls go on.
 func (e Export) Seal(who vfs.Cred, dir vfs.Handle) (Seal, error) {
-	return e.SealUnlessKilled(who, dir, math.MaxInt64)
+	return e.SealUnlessKilled(who, dir, never)
 }
+
+const never vfs.Time = math.MaxInt64
 
 // SealUnlessKilled is Seal, but gives ErrWriterKilled if a file was closed as
 // vfs.Killed at or after since, even while others are still open.
 func (e Export) SealUnlessKilled(who vfs.Cred, dir vfs.Handle, since vfs.Time) (Seal, error) {
 	var made Seal
+	var plan sealPlan
 	_, err := e.store.tidy(e.request, 0, func(t *txn) (*inode, error) {
 		root, err := e.directory(who, dir, vfs.Execute)
 		if err != nil {
 			return nil, err
 		}
 		if _, sealed := t.seals[root]; !sealed {
-			if err := cmp.Or(maySeal(who, root, since), t.mayGrow(tidying, tableRowCost)); err != nil {
+			err := t.prepare(func(w *walk) (err error) {
+				plan, err = planSeal(w, who, root, since)
+				return err
+			})
+			if err := cmp.Or(err, t.mayGrow(tidying, tableRowCost)); err != nil {
 				return nil, err
 			}
 			t.forget(root, keyRepaired)
-			t.sealTree(root)
+			t.sealTree(root, plan.members, plan.digest)
 		}
 		made = e.sealOf(root)
 		return root, nil
@@ -135,30 +165,39 @@ func (e Export) SealUnlessKilled(who vfs.Cred, dir vfs.Handle, since vfs.Time) (
 	return made, nil
 }
 
-func maySeal(who vfs.Cred, root *inode, since vfs.Time) error {
-	killed := checkTree("seal", root, func(n *inode) error {
-		if n.killedSince(since) {
-			return ErrWriterKilled
-		}
-		return nil
-	})
-	refusal := checkTree("seal", root, func(n *inode) error {
-		switch {
+type sealPlan struct {
+	members *members
+	digest  uint64
+}
+
+func planSeal(w *walk, who vfs.Cred, root *inode, since vfs.Time) (sealPlan, error) {
+	plan := sealPlan{members: newMembers()}
+	var stillOpen error // the answer, unless a killed writer's file follows
+	err := w.tree("seal", root, func(v visit) error {
+		switch n := v.child; {
+		case stillOpen != nil && !n.killedSince(since):
 		case !n.ownedBy(who) && !mayWriteAll(who, n):
 			return syscall.EACCES
-		case n.dir != nil && n.frozen > 0:
+		case n.dir != nil && n.frozen():
 			return ErrNested
 		case n.flags&flagTorn != 0:
 			return ErrTorn
-		case n.writers > 0:
+		case n.killedSince(since):
+			return ErrWriterKilled
+		case n.writers > 0 && since == never:
 			return ErrOpenForWriting
+		case n.writers > 0:
+			// The job is still writing, and need not wait for a seal that has failed.
+			stillOpen = w.blame("seal", ErrOpenForWriting)
+			w.claim.end()
+			w.claim = nil
+		default:
+			plan.digest += n.digest()
+			w.items += plan.members.add(n)
 		}
 		return nil
 	})
-	if refusal == nil || killed != nil && errors.Is(refusal, ErrOpenForWriting) {
-		return killed
-	}
-	return refusal
+	return plan, cmp.Or(err, stillOpen)
 }
 
 // mayWriteAll excludes a sticky directory, whose writers each have only their
@@ -167,8 +206,8 @@ func mayWriteAll(who vfs.Cred, n *inode) bool {
 	return n.permits(who, vfs.Write) && (n.dir == nil || n.perm&syscall.S_ISVTX == 0)
 }
 
-func (t *txn) sealTree(root *inode) {
-	t.emit(&op{kind: opSeal, ino: root.ino, sequence: t.lastSeal + 1, time: t.now, digest: digestOf(root)})
+func (t *txn) sealTree(root *inode, m *members, digest uint64) {
+	t.emit(&op{kind: opSeal, ino: root.ino, sequence: t.lastSeal + 1, time: t.now, digest: digest, members: m})
 }
 
 // Unseal makes a checkpoint an ordinary tree again, or one that a repair has
@@ -205,8 +244,8 @@ func (e Export) sealOf(root *inode) Seal {
 
 // SealOf returns a directory's seal, if it has one.
 func (e Export) SealOf(dir vfs.Handle) (Seal, bool) {
-	e.store.mu.Lock()
-	defer e.store.mu.Unlock()
+	e.store.mu.RLock()
+	defer e.store.mu.RUnlock()
 	root, _ := e.inode(dir)
 	if _, sealed := e.store.seals[root]; !sealed {
 		return Seal{}, false
@@ -217,13 +256,13 @@ func (e Export) SealOf(dir vfs.Handle) (Seal, bool) {
 // Seals returns the export's seals, in order of sequence.
 func (e Export) Seals() []Seal {
 	var all []Seal
-	e.store.mu.Lock()
+	e.store.mu.RLock()
 	for root := range e.store.seals {
 		if root.export == e.export {
 			all = append(all, e.sealOf(root))
 		}
 	}
-	e.store.mu.Unlock()
+	e.store.mu.RUnlock()
 	slices.SortFunc(all, func(a, b Seal) int { return cmp.Compare(a.Sequence, b.Sequence) })
 	return all
 }

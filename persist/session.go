@@ -77,6 +77,7 @@ func (st *state) applyToSession(o *op) error {
 	if ses == nil {
 		return vfs.ErrSessionLost
 	}
+	st.capture.preserveSession(ses)
 	switch opened, n := ses.opens[o.openID], st.inodes[o.ino]; {
 	case o.kind == opEndSession:
 		st.endSession(ses, o.outcome)
@@ -172,8 +173,8 @@ func (s *Store) EndSession(id SessionID, outcome vfs.Outcome) error {
 
 // Sessions returns the live sessions, in order of ID.
 func (s *Store) Sessions() []Session {
-	s.mu.Lock()
-	defer s.mu.Unlock()
+	s.mu.RLock()
+	defer s.mu.RUnlock()
 	var all []Session
 	for _, ses := range s.sessions {
 		all = append(all, Session{ID: ses.id, Note: []byte(ses.note)})
@@ -223,7 +224,7 @@ func (t *txn) reap(n *inode) {
 }
 
 func (s *Store) reapAll(candidates []*inode) error {
-	for batch := range slices.Chunk(candidates, 512) {
+	for batch := range slices.Chunk(candidates, defaultStepItems) {
 		_, err := s.mutate(Request{}, 0, func(t *txn) (*inode, error) {
 			for _, n := range batch {
 				t.reap(n)

@@ -2,7 +2,6 @@ package persist
 
 import (
 	"errors"
-	"runtime"
 	"time"
 
 	"github.com/crfs/crfs/internal/medium"
@@ -13,21 +12,29 @@ import (
 // and each names the next zone.
 const snapshotBlockBytes = 128 << 10
 
-// scanBatch is how many inodes a background scan copies in one hold of the lock.
-const scanBatch = 256
-
-// capture lets a snapshot see every inode as it was when the snapshot began,
-// while writers go on. Whichever comes to an inode first copies it.
+// capture lets a snapshot see every inode and session as it was when the
+// snapshot began, while writers go on. Whichever comes to one first copies it.
 type capture struct {
-	number uint32
-	active bool
-	copies []inode // not yet written
+	number  uint32
+	active  bool
+	nextIno uint64  // inodes from here on are younger than the snapshot
+	copies  []inode // not yet written
+
+	awaited  map[*session]bool
+	sessions [][]byte // as ops
 }
 
 func (c *capture) preserve(n *inode) {
-	if c.active && n.captured != c.number {
+	if c.active && n.captured != c.number && n.ino < c.nextIno {
 		n.captured = c.number
 		c.copies = append(c.copies, n.clone())
+	}
+}
+
+func (c *capture) preserveSession(ses *session) {
+	if c.awaited[ses] {
+		delete(c.awaited, ses)
+		ses.describe(func(o *op) { c.sessions = append(c.sessions, o.appendTo(nil)) })
 	}
 }
 
@@ -58,7 +65,7 @@ func (s *Store) snapshot() error {
 		return err
 	}
 	s.writeInodes(w)
-	for _, encoded := range tables {
+	for _, encoded := range append(tables, s.captureSessions()...) {
 		w.addEncoded(encoded)
 	}
 	if err := w.finish(); err != nil {
@@ -104,7 +111,7 @@ func (s *Store) beginSnapshot() (*snapshotWriter, [][]byte, error) {
 	}
 	s.nextSnapshotZones = len(w.zones)
 	w.root = snapshotRoot{ID: random(), Address: w.zones[0].Offset, Sequence: s.zones.sequence, Position: s.journal.position()}
-	s.capture = capture{number: s.capture.number + 1, active: true}
+	s.capture = capture{number: s.capture.number + 1, active: true, nextIno: s.nextIno, awaited: map[*session]bool{}}
 
 	// Losing the exports' names would cost the most, so they go at both ends.
 	var tables [][]byte
@@ -118,7 +125,7 @@ func (s *Store) beginSnapshot() (*snapshotWriter, [][]byte, error) {
 		add(&op{kind: opSeal, ino: n.ino, sequence: sl.sequence, time: sl.time, digest: sl.digest})
 	}
 	for _, ses := range s.sessions {
-		ses.describe(add)
+		s.capture.awaited[ses] = true
 	}
 	return w, tables, nil
 }
@@ -148,24 +155,18 @@ func (s *Store) writeInodes(w *snapshotWriter) {
 	}
 }
 
-// scanInodes visits, under the lock, every inode that lasts the whole scan.
-// After each batch it calls collect, and then digest without the lock.
-func (s *Store) scanInodes(visit func(*inode), collect func(last bool), digest func()) {
+// captureSessions returns the ops of the sessions that the snapshot began with.
+func (s *Store) captureSessions() [][]byte {
 	s.mu.Lock()
-	visited := 0
-	for _, n := range s.inodes { // a map may change between the steps of a range
-		visit(n)
-		if visited++; visited%scanBatch == 0 {
-			collect(false)
-			s.mu.Unlock()
-			digest()
-			runtime.Gosched() // a writer that was just woken may need this processor
-			s.mu.Lock()
-		}
+	defer s.mu.Unlock()
+	w := walk{store: s}
+	for ses := range s.capture.awaited {
+		s.capture.preserveSession(ses)
+		w.pause(len(ses.slots) + len(ses.opens))
 	}
-	collect(true)
-	s.mu.Unlock()
-	digest()
+	encoded := s.capture.sessions
+	s.capture.sessions = nil
+	return encoded
 }
 
 var errSnapshotRoom = errors.New("the snapshot outgrew the space kept for it")

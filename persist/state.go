@@ -31,6 +31,9 @@ type state struct {
 	sources  map[string]int64 // how many evicted files read from each
 	zones    zones
 
+	unadopted int              // inodes of a replica, which are numbered from nextIno up
+	discarded [][]leaf[extent] // for sweep
+
 	epoch    uint32
 	nextIno  uint64 // numbers are never reused
 	lastSeal uint64
@@ -70,8 +73,11 @@ func newState(l layout) *state {
 	}
 }
 
+func (st *state) files() int64 { return int64(len(st.inodes) - st.unadopted) }
+
 // edit must precede each change to an inode.
 func (st *state) edit(n *inode) {
+	n.claim.end()
 	st.capture.preserve(n)
 	if !st.watching {
 		return
@@ -140,7 +146,7 @@ func (st *state) applyToInode(o *op) error {
 	case opRemoveXattr:
 		st.removeXattr(n, o.name)
 	case opSeal:
-		return st.seal(n, seal{o.sequence, o.time, o.digest})
+		return st.seal(n, seal{o.sequence, o.time, o.digest, o.members})
 	case opUnseal:
 		st.unseal(n)
 	case opClone:

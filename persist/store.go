@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"log/slog"
+	"runtime"
 	"sync"
 	"time"
 
@@ -34,18 +35,24 @@ type Store struct {
 	budget   int64
 	verifier uint64
 
-	busy       sync.WaitGroup // whoever may touch the medium, bar the journal
-	stop       chan struct{}
-	compacting sync.Mutex // taken before mu
-	generation uint64     // of the superblock; it belongs to the snapshot under way
+	busy         sync.WaitGroup // whoever may touch the medium, bar the journal
+	stop         chan struct{}
+	compacting   sync.Mutex // taken before mu
+	stepItems    int
+	betweenSteps func() // runs without the lock
+	generation   uint64 // of the superblock; it belongs to the snapshot under way
 
 	// mu guards the rest. It is taken before the journal's lock, and is never
-	// held over I/O.
-	mu sync.Mutex
+	// held over I/O or for more than a step of long work.
+	mu sync.RWMutex
+	// pinning lets readers of data, who share mu, hold zones and count bytes.
+	pinning sync.Mutex
 	*state
 	txn               txn
 	local             session // the opens made outside any session
 	lastLocalOpen     uint64
+	lastClaim         uint64
+	reserved          *reservation
 	recalls           map[*inode]recall
 	hooks             Hooks
 	counters          Stats
@@ -81,6 +88,7 @@ func newStore(r *recovery, options Options) *Store {
 		log:      cmp.Or(options.Log, slog.New(slog.DiscardHandler)),
 		budget:   cmp.Or(options.MetadataBytes, defaultMetadataBytes),
 		verifier: random(), stop: make(chan struct{}),
+		stepItems: defaultStepItems, betweenSteps: runtime.Gosched, // a caller that was just woken may need this processor
 		state: r.state, snapshotZones: r.snapshotZones, inGrace: len(r.state.sessions) > 0,
 		local: session{opens: map[uint64]*open{}}, recalls: map[*inode]recall{},
 	}
@@ -232,7 +240,7 @@ func (s *Store) SetHooks(hooks Hooks) {
 }
 
 func (s *Store) currentHooks() Hooks {
-	s.mu.Lock()
-	defer s.mu.Unlock()
+	s.mu.RLock()
+	defer s.mu.RUnlock()
 	return s.hooks
 }

@@ -31,6 +31,9 @@ type Request struct {
 	// file's mtime and ctime, though they never go back. The store's clock
 	// replaces one that is more than a second ahead of it.
 	Time vfs.Time
+	// Impatient makes a change get vfs.ErrLater rather than wait long for the
+	// seal or clone of a tree that it lies in. A session's requests always are.
+	Impatient bool
 	// Observe is told of each file that the call changed. It runs under the
 	// store's lock.
 	Observe func(before, after vfs.Attr)
@@ -48,21 +51,39 @@ type txn struct {
 	now      vfs.Time // later than that of any change before
 	record   []byte
 	placed   []Range
-	unfenced bool // the record points to data that may not be durable
+	unfenced bool   // the record points to data that may not be durable
+	changing bool   // a change is running
+	claim    *claim // that change's
 }
 
 // mutate runs change, and returns when its outcome is durable. change must make
-// all its checks before its first emit. Its record may be extraBytes longer
-// than maxRecordBytes.
+// all its checks before its first emit, and may be run again after a detour. Its
+// record may be extraBytes longer than maxRecordBytes.
 func (s *Store) mutate(r Request, extraBytes int, change func(*txn) (*inode, error)) (result, error) {
 	s.mu.Lock()
-	if err := s.awaitJournalRoom(maxRecordBytes + extraBytes); err != nil {
-		s.mu.Unlock()
-		return result{}, err
-	}
 	t := &s.txn
-	t.now, t.record, t.unfenced = max(vfs.Time(time.Now().UnixNano()), t.now+1), t.record[:0], false
-	res, err := t.once(&r, change)
+	var res result
+	var err error
+	var mine *claim
+	var discards int
+	for {
+		if err = s.awaitJournalRoom(maxRecordBytes + extraBytes); err == nil {
+			t.now, t.record, t.unfenced = max(vfs.Time(time.Now().UnixNano()), t.now+1), t.record[:0], false
+			t.changing, t.claim, discards = true, mine, len(s.discarded)
+			res, err = t.once(&r, change)
+			t.changing, t.claim, mine = false, nil, t.claim
+			d := asDetour(err)
+			if d == nil {
+				break
+			}
+			err = s.follow(d, &r, mine)
+		}
+		if err != nil {
+			mine.release()
+			s.mu.Unlock()
+			return result{}, err
+		}
+	}
 	var heavy, halfFull bool
 	var pause time.Duration
 	if len(t.record) > 0 {
@@ -74,6 +95,10 @@ func (s *Store) mutate(r Request, extraBytes int, change func(*txn) (*inode, err
 	}
 	sequence := s.zones.sequence
 	halfFull = halfFull && !s.snapshotting
+	if len(s.discarded) > discards {
+		s.sweep(&walk{store: s})
+	}
+	mine.release()
 	s.mu.Unlock()
 
 	// A refusal or a duplicate waits too: its answer may rest on a record that
@@ -124,7 +149,7 @@ func (t *txn) once(r *Request, change func(*txn) (*inode, error)) (result, error
 	}
 	n, err := t.observed(r.Observe, change)
 	if err != nil {
-		if sl != nil && !errors.Is(err, vfs.ErrLater) && asShortage(err) == nil {
+		if sl != nil && !errors.Is(err, vfs.ErrLater) && asShortage(err) == nil && asDetour(err) == nil {
 			sl.refusedSequence, sl.refusal = r.Sequence, err
 		}
 		return result{}, err

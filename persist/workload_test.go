@@ -26,10 +26,11 @@ type workload struct {
 	drained  map[string][]byte
 	done     map[string]int // calls that succeeded, by kind
 
-	session  SessionID
-	sequence uint64
-	opens    []File
-	unstable bool // the call under way is
+	session      SessionID
+	sequence     uint64
+	opens        []File
+	unstable     bool // the call under way is
+	interrupting bool // it is made between two steps of another
 }
 
 func newWorkload(b *bench, seed uint64) *workload {
@@ -91,7 +92,28 @@ func (w *workload) step() (durable bool) {
 	return !w.unstable && w.store.Stats().Records > before
 }
 
+// interrupt makes a call between two steps of a seal or a clone.
+func (w *workload) interrupt() {
+	w.interrupting = true
+	defer func() { w.interrupting = false }()
+	changes := []func() error{w.createFile, w.makeOther, w.link, w.remove, w.rename, w.chmod, w.write, w.truncate, w.closeFile}
+	switch err := changes[w.rng.IntN(len(changes))](); {
+	case err == nil:
+		w.done["change between steps"]++
+	case errors.Is(err, vfs.ErrLater):
+		w.done["change put off"]++
+	case vfs.Errno(err) == syscall.EIO && !errors.Is(err, errNothingToDo):
+		w.t.Errorf("between steps: %v", err)
+	}
+	if w.store.idle(); w.rng.IntN(8) == 0 {
+		w.store.snapshotNow()
+	}
+}
+
 func (w *workload) request() Request {
+	if w.interrupting {
+		return Request{Unstable: w.unstable, Impatient: true}
+	}
 	r := Request{Session: w.session, Unstable: w.unstable}
 	if w.session != 0 {
 		w.sequence++
@@ -163,7 +185,12 @@ func (w *workload) openFile() error {
 	return err
 }
 
-func (w *workload) outcome() vfs.Outcome { return vfs.Outcome(bit(w.rng.IntN(8) == 0)) }
+func (w *workload) outcome() vfs.Outcome {
+	if w.rng.IntN(6) > 0 {
+		return vfs.Complete
+	}
+	return []vfs.Outcome{vfs.Incomplete, vfs.Killed}[w.rng.IntN(2)]
+}
 
 func (w *workload) closeFile() error {
 	if len(w.opens) == 0 {
@@ -327,11 +354,12 @@ func (w *workload) clone() error {
 	if w.crowded() {
 		return errNothingToDo
 	}
-	originals := w.tree(w.pick(0).Handle)
-	made, err := w.next().Clone(root, originals[0].Handle, w.dir(), w.name(), w.rng.IntN(2) == 0)
+	source := w.pick(0).Handle
+	made, err := w.next().Clone(root, source, w.dir(), w.name(), w.rng.IntN(2) == 0)
 	if err != nil {
 		return err
 	}
+	originals := slices.DeleteFunc(w.tree(source), func(e vfs.Entry) bool { return e.Attr.Ino >= made.Attr.Ino })
 	for i, copied := range w.tree(made.Handle) {
 		w.contents[copied.Attr.Ino] = w.contents[originals[i].Attr.Ino]
 	}
@@ -381,11 +409,11 @@ func describeStore(s *Store, check func(ino uint64, data []byte) error) (string,
 	var files []*inode
 	s.mu.Lock()
 	for _, n := range inOrder(s.state) {
-		if n.links == 0 && !n.isRoot() && !heldBySession(s, n) {
+		if n.ino >= s.nextIno || n.links == 0 && !n.isRoot() && !heldBySession(s, n) {
 			continue
 		}
 		o := op{kind: opInode, ino: n.ino, export: n.export.id, generation: n.generation, fileKind: n.kind, major: n.major, minor: n.minor, attrs: n.attrs}
-		text = fmt.Appendf(text, "%x %q %d %d %x", o.appendTo(nil), n.export.name, n.stat().Nlink, n.frozen, s.seals[n].sequence)
+		text = fmt.Appendf(text, "%x %q %d %t %x", o.appendTo(nil), n.export.name, n.stat().Nlink, n.frozen(), s.seals[n].sequence)
 		for _, x := range n.xattrs {
 			text = fmt.Appendf(text, " %q=%x", x.name, vfs.Sum([]byte(x.value)))
 		}

@@ -105,19 +105,27 @@ func (z *zones) setFree(i int) {
 	z.lowest = min(z.lowest, i/64)
 }
 
+// share is what some extents have of one zone.
+type share struct{ bytes, extents int64 }
+
 func (z *zones) count(e extent, sign int64, shared bool) {
 	first, last := z.touched(e.run())
 	for i := first; i <= last; i++ {
-		zn := &z.all[i]
-		z.liveBytes -= min(zn.liveBytes, z.zoneBytes)
-		zn.liveBytes += sign * overlap(e.used(), z.bounds(i)).Length
-		z.liveBytes += min(zn.liveBytes, z.zoneBytes)
-		zn.extents += sign
-		zn.shared = zn.shared || shared
-		if sign < 0 {
-			zn.freedAt, zn.dense, z.loosened = z.sequence, false, true
-			z.noticeUnused(i)
-		}
+		z.add(i, share{sign * overlap(e.used(), z.bounds(i)).Length, sign}, shared)
+	}
+}
+
+// add takes a negative share away.
+func (z *zones) add(i int, sh share, shared bool) {
+	zn := &z.all[i]
+	z.liveBytes -= min(zn.liveBytes, z.zoneBytes)
+	zn.liveBytes += sh.bytes
+	z.liveBytes += min(zn.liveBytes, z.zoneBytes)
+	zn.extents += sh.extents
+	zn.shared = zn.shared || shared
+	if sh.extents < 0 {
+		zn.freedAt, zn.dense, z.loosened = z.sequence, false, true
+		z.noticeUnused(i)
 	}
 }
 

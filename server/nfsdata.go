@@ -87,7 +87,7 @@ func (c *nfsCall) applyWrite(args *nfs3.WriteArgs) (vfs.Attr, error) {
 	if err != nil {
 		return vfs.Attr{}, err
 	}
-	file = file.In(persist.Request{Unstable: args.Stability == nfs3.Unstable, Observe: c.observe})
+	file = file.In(persist.Request{Unstable: args.Stability == nfs3.Unstable, Impatient: true, Observe: c.observe})
 	switch {
 	case args.Offset > math.MaxInt64-uint64(args.Count):
 		return vfs.Attr{}, syscall.EFBIG

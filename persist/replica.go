@@ -1,0 +1,136 @@
+package persist
+
+import (
+	"slices"
+	"strings"
+	"syscall"
+)
+
+// replica is a copy of a tree that is not yet part of the state. Nothing leads
+// to it and no total counts it, so one that is given up, or cut short by a
+// crash, leaves nothing behind. Its source keeps its runs in use.
+type replica struct {
+	op      op       // the clone that it is for
+	members *members // if it is to be sealed
+
+	copies list[*inode]
+	count  uint64
+	linked map[*inode]*inode // the copies of files that have several names
+
+	first, digest uint64 // once it is numbered
+
+	// What it will add to the state's totals.
+	metadataBytes, usedBytes, extents int64
+	sources                           map[string]int64
+	zones                             *zones
+	shares                            map[int]share
+}
+
+func newReplica(o op, z *zones) *replica {
+	return &replica{op: o, linked: map[*inode]*inode{}, sources: map[string]int64{}, zones: z, shares: map[int]share{}}
+}
+
+func (r *replica) build(w *walk, top *inode, object func(*inode) error) error {
+	var above []*inode // the copies of the directories that the walk is in
+	return w.tree("copy", top, func(v visit) error {
+		if err := object(v.child); err != nil {
+			return err
+		}
+		n, known := r.linked[v.child]
+		if !known {
+			n = r.copy(v.child)
+		}
+		if above = append(above[:v.depth], n); v.depth > 0 {
+			r.metadataBytes += above[v.depth-1].addEntry(v.name, v.cookie, n)
+		}
+		if known {
+			return nil
+		}
+		return r.countExtents(w, n)
+	})
+}
+
+func (r *replica) copy(source *inode) *inode {
+	n := &inode{
+		export: source.export, generation: r.op.generation, kind: source.kind, major: source.major, minor: source.minor,
+		attrs: source.attrs, extents: source.extents.clone(), xattrs: source.xattrs, usedBytes: source.usedBytes,
+	}
+	n.ctime, n.flags = r.op.time, n.flags|flagCloned
+	if owner := &r.op.attrs; r.op.privileged == 0 {
+		if n.uid != owner.uid || n.gid != owner.gid {
+			n.perm &^= syscall.S_ISUID | syscall.S_ISGID
+		}
+		n.uid, n.gid = owner.uid, owner.gid
+	}
+	private := func(x xattr) bool {
+		return x.name == keyKilled || !n.isRegular() && strings.HasPrefix(x.name, keyNote)
+	}
+	if slices.ContainsFunc(n.xattrs, private) {
+		n.xattrs = slices.DeleteFunc(slices.Clone(n.xattrs), private)
+	}
+	for _, x := range n.xattrs {
+		if r.metadataBytes += valueCost(x.name, x.value); x.name == keyOrigin {
+			r.sources[sourceOf(x.value)]++
+		}
+	}
+	if r.members != nil {
+		r.members.add(n)
+	}
+	if source.links > 1 {
+		r.linked[source] = n
+	}
+	r.copies.set(int64(r.count), n)
+	r.count++
+	r.metadataBytes += n.furnish()
+	r.usedBytes += n.usedBytes
+	return n
+}
+
+func (r *replica) countExtents(w *walk, n *inode) error {
+	for _, l := range n.extents.leaves {
+		for _, it := range l.items {
+			first, last := r.zones.touched(it.value.run())
+			for i := first; i <= last; i++ {
+				sh := r.shares[i]
+				r.shares[i] = share{sh.bytes + overlap(it.value.used(), r.zones.bounds(i)).Length, sh.extents + 1}
+			}
+		}
+		r.extents += int64(len(l.items))
+		r.metadataBytes += int64(len(l.items)) * extentCost
+		if err := w.advance(len(l.items)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// number puts a replica in the table of inodes, at or above nextIno, where
+// nobody looks.
+func (st *state) number(w *walk, r *replica, first uint64) error {
+	r.first = first
+	for i, n := range r.copies.all() {
+		n.ino = first + uint64(i)
+		st.inodes[n.ino] = n
+		st.unadopted++
+		r.digest += n.digest() * uint64(max(n.links, 1))
+		if err := w.advance(1); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// adopt makes a numbered replica part of the state.
+func (st *state) adopt(r *replica, into *export) {
+	st.nextIno = r.first + r.count
+	st.unadopted -= int(r.count)
+	st.metadataBytes += r.metadataBytes
+	st.extents += r.extents
+	into.usedBytes += r.usedBytes
+	for source, files := range r.sources {
+		st.sources[source] += files
+	}
+	for i, sh := range r.shares {
+		st.zones.add(i, sh, true)
+	}
+}
