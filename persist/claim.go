@@ -72,9 +72,7 @@ func asDetour(err error) *detour {
 // follow takes a detour for a change that may have a claim. The caller holds the lock.
 func (s *Store) follow(d *detour, r *Request, mine *claim) error {
 	if d.work != nil {
-		err := d.work()
-		if d = asDetour(err); d == nil {
-			mine.refusal = err
+		if d = asDetour(d.work()); d == nil {
 			return nil
 		}
 	}
@@ -93,11 +91,13 @@ func (s *Store) follow(d *detour, r *Request, mine *claim) error {
 	}
 }
 
-// mayTouch returns a detour if a change is under way, and must wait for n.
+// mayTouch readies n for the change under way, if there is one, or returns a
+// detour if that must wait.
 func (t *txn) mayTouch(n *inode) error {
 	if !t.changing || n == nil {
 		return nil
 	}
+	t.tear(n)
 	return t.claim.contest(n)
 }
 
@@ -106,6 +106,8 @@ func (t *txn) mayTouch(n *inode) error {
 func (t *txn) prepare(work func(*walk) error) error {
 	last := t.claim
 	switch {
+	case len(t.ending) > 0: // the files that it tears may be in the tree
+		return &detour{work: func() error { t.sweep(&walk{store: t.Store}); return nil }}
 	case last == nil:
 		t.lastClaim++
 		t.claim = &claim{age: t.lastClaim, done: make(chan struct{})}
@@ -114,9 +116,13 @@ func (t *txn) prepare(work func(*walk) error) error {
 	default:
 		t.claim = &claim{age: last.age, done: make(chan struct{})}
 	}
-	w := &walk{store: t.Store, claim: t.claim}
+	next := t.claim
 	return &detour{work: func() error {
 		last.release()
-		return work(w)
+		err := work(&walk{store: t.Store, claim: next})
+		if asDetour(err) == nil {
+			next.refusal = err
+		}
+		return err
 	}}
 }

@@ -24,6 +24,13 @@
 // writers go on. Recovery loads it and replays the rest of the journal, through
 // the same function that applied the operations the first time.
 //
+// # Long work
+//
+// Reads share the lock, and nobody holds it for more than a short step. A seal
+// or a clone is prepared in steps, under a claim that holds back only changes
+// within its tree, and then takes effect in one record. The loss of many
+// extents or of a session takes effect first, and is swept up in steps.
+//
 // # Exactly once
 //
 // A request may carry a session, a slot and a sequence number. They are checked

@@ -16,6 +16,7 @@ type open struct {
 	access     vfs.Access
 	privileged bool // its writes leave the set-ID bits alone
 	closed     bool
+	captured   uint32   // the last snapshot that has it, or that began before it was made
 	wroteCtime vfs.Time // what its last write left
 }
 
@@ -38,7 +39,11 @@ func (st *state) addOpen(o *open) {
 	o.session.opens[o.id] = o
 	o.inode.opens++
 	o.inode.writers += uint32(bit(o.access&vfs.Write != 0))
-	st.metadataBytes += int64(bit(o.journalled())) * tableRowCost
+	if o.journalled() {
+		o.captured = st.capture.number
+		o.session.writing[o.inode]++
+		st.metadataBytes += tableRowCost
+	}
 }
 
 func (st *state) removeOpen(o *open) {
@@ -46,7 +51,16 @@ func (st *state) removeOpen(o *open) {
 	delete(o.session.opens, o.id)
 	o.inode.opens--
 	o.inode.writers -= uint32(bit(o.access&vfs.Write != 0))
-	st.metadataBytes -= int64(bit(o.journalled())) * tableRowCost
+	if !o.journalled() {
+		return
+	}
+	st.capture.preserveOpen(o)
+	if writing := o.session.writing; writing[o.inode] > 1 {
+		writing[o.inode]--
+	} else {
+		delete(writing, o.inode)
+	}
+	st.metadataBytes -= tableRowCost
 }
 
 // planOpen returns the open that a request asks for, and whether it exists. If

@@ -40,6 +40,7 @@ func (s *salvage) repair(r *recovery) error {
 		for id := range t.sessions { // their slots may have forgotten what they did
 			t.emit(&op{kind: opEndSession, session: id, outcome: vfs.Incomplete})
 		}
+		t.sweep(&walk{})
 	}
 	s.mend(t)
 	t.sweep(&walk{})

@@ -25,10 +25,12 @@ type Session struct {
 }
 
 type session struct {
-	id    SessionID
-	note  string
-	slots []slot
-	opens map[uint64]*open
+	id      SessionID
+	note    string
+	slots   []slot
+	opens   map[uint64]*open
+	writing map[*inode]int // counts the journalled opens of each file that its loss would tear
+	orphans []*inode       // that it had open when it ended
 }
 
 // slot remembers the last change made through it.
@@ -45,19 +47,13 @@ type slot struct {
 
 func (ses *session) cost() int64 { return valueCost("", ses.note) + int64(len(ses.slots))*tableRowCost }
 
-// describe gives the ops that rebuild what is stored of a session.
+// describe gives the ops that rebuild what is stored of a session, bar its opens.
 func (ses *session) describe(add func(*op)) {
 	o := op{kind: opSession, session: ses.id, slot: uint32(len(ses.slots)), value: ses.note}
 	add(&o)
 	for i, sl := range ses.slots {
 		if sl.sequence != 0 {
 			o = op{kind: opSlot, ino: sl.ino, generation: sl.generation, fileKind: sl.fileKind, session: ses.id, slot: uint32(i), sequence: sl.sequence}
-			add(&o)
-		}
-	}
-	for _, opened := range ses.opens {
-		if opened.journalled() {
-			o = opened.op()
 			add(&o)
 		}
 	}
@@ -69,7 +65,7 @@ func (st *state) applyToSession(o *op) error {
 		if ses != nil || o.session == 0 || o.slot > maxSlots || len(o.value) > maxNoteBytes {
 			return errMalformed
 		}
-		ses = &session{id: o.session, note: o.value, slots: make([]slot, o.slot), opens: map[uint64]*open{}}
+		ses = &session{id: o.session, note: o.value, slots: make([]slot, o.slot), opens: map[uint64]*open{}, writing: map[*inode]int{}}
 		st.sessions[ses.id] = ses
 		st.metadataBytes += ses.cost()
 		return nil
@@ -94,13 +90,10 @@ func (st *state) applyToSession(o *op) error {
 }
 
 func (st *state) endSession(ses *session, outcome vfs.Outcome) {
-	for _, opened := range ses.opens {
-		if outcome != vfs.Complete && opened.journalled() {
-			st.edit(opened.inode)
-			opened.inode.flags |= flagTorn
-		}
-		st.removeOpen(opened)
+	if outcome == vfs.Complete {
+		ses.writing = nil
 	}
+	st.ending = append(st.ending, ses)
 	st.metadataBytes -= ses.cost()
 	delete(st.sessions, ses.id)
 }
@@ -156,19 +149,17 @@ func (s *Store) NewSession(slots int, note []byte) (SessionID, error) {
 // the outcome is vfs.Incomplete, the files that it had open for writing are
 // torn. Ending a session twice changes nothing.
 func (s *Store) EndSession(id SessionID, outcome vfs.Outcome) error {
-	var orphans []*inode
+	var ses *session
 	_, err := s.mutate(Request{}, 0, func(t *txn) (*inode, error) {
-		if ses := t.sessions[id]; ses != nil {
-			for _, opened := range ses.opens {
-				if opened.inode.links == 0 {
-					orphans = append(orphans, opened.inode)
-				}
-			}
+		if ses = t.sessions[id]; ses != nil {
 			t.emit(&op{kind: opEndSession, session: id, outcome: outcome})
 		}
 		return nil, nil
 	})
-	return cmp.Or(err, s.reapAll(orphans))
+	if err != nil || ses == nil {
+		return err
+	}
+	return s.reapAll(ses.orphans)
 }
 
 // Sessions returns the live sessions, in order of ID.

@@ -20,8 +20,19 @@ type capture struct {
 	nextIno uint64  // inodes from here on are younger than the snapshot
 	copies  []inode // not yet written
 
-	awaited  map[*session]bool
-	sessions [][]byte // as ops
+	awaited         map[*session]bool // true until it is copied; nil once all are, with their opens
+	sessions, opens encodedOps
+}
+
+// encodedOps grows without ever copying what it holds.
+type encodedOps struct {
+	list[[]byte]
+	count int64
+}
+
+func (e *encodedOps) add(o *op) {
+	e.set(e.count, o.appendTo(nil))
+	e.count++
 }
 
 func (c *capture) preserve(n *inode) {
@@ -33,8 +44,16 @@ func (c *capture) preserve(n *inode) {
 
 func (c *capture) preserveSession(ses *session) {
 	if c.awaited[ses] {
-		delete(c.awaited, ses)
-		ses.describe(func(o *op) { c.sessions = append(c.sessions, o.appendTo(nil)) })
+		c.awaited[ses] = false
+		ses.describe(c.sessions.add)
+	}
+}
+
+func (c *capture) preserveOpen(o *open) {
+	if c.awaited != nil && o.journalled() && o.captured != c.number {
+		o.captured = c.number
+		record := o.op()
+		c.opens.add(&record)
 	}
 }
 
@@ -65,9 +84,10 @@ func (s *Store) snapshot() error {
 		return err
 	}
 	s.writeInodes(w)
-	for _, encoded := range append(tables, s.captureSessions()...) {
+	for _, encoded := range tables {
 		w.addEncoded(encoded)
 	}
+	s.writeSessions(w)
 	if err := w.finish(); err != nil {
 		return err
 	}
@@ -102,6 +122,7 @@ func (s *Store) beginSnapshot() (*snapshotWriter, [][]byte, error) {
 	w := &snapshotWriter{medium: s.medium, salt: s.super.Salt, block: make([]byte, frameHeaderBytes, 2*snapshotBlockBytes)}
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.sweep(&walk{store: s})
 	s.zones.reclaim(s.journal.durable.Load())
 	for range min(s.snapshotNeeds(0), s.zones.freeCount) {
 		w.zones = append(w.zones, s.zones.claim(s.zones.findFree(1), 1))
@@ -155,18 +176,26 @@ func (s *Store) writeInodes(w *snapshotWriter) {
 	}
 }
 
-// captureSessions returns the ops of the sessions that the snapshot began with.
-func (s *Store) captureSessions() [][]byte {
+// writeSessions writes the sessions that the snapshot began with, and then their opens.
+func (s *Store) writeSessions(w *snapshotWriter) {
 	s.mu.Lock()
-	defer s.mu.Unlock()
-	w := walk{store: s}
-	for ses := range s.capture.awaited {
-		s.capture.preserveSession(ses)
-		w.pause(len(ses.slots) + len(ses.opens))
+	c, steps := &s.capture, walk{store: s}
+	for ses := range c.awaited {
+		c.preserveSession(ses)
+		steps.pause(1 + len(ses.slots))
+		for _, opened := range ses.opens {
+			c.preserveOpen(opened)
+			steps.pause(1)
+		}
 	}
-	encoded := s.capture.sessions
-	s.capture.sessions = nil
-	return encoded
+	tables := []encodedOps{c.sessions, c.opens}
+	*c = capture{number: c.number}
+	s.mu.Unlock()
+	for _, table := range tables {
+		for _, encoded := range table.all() {
+			w.addEncoded(encoded)
+		}
+	}
 }
 
 var errSnapshotRoom = errors.New("the snapshot outgrew the space kept for it")

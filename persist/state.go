@@ -33,6 +33,7 @@ type state struct {
 
 	unadopted int              // inodes of a replica, which are numbered from nextIno up
 	discarded [][]leaf[extent] // for sweep
+	ending    []*session       // that have ended, and whose opens are for sweep
 
 	epoch    uint32
 	nextIno  uint64 // numbers are never reused

@@ -367,12 +367,63 @@ func TestASnapshotHasSessionsAsTheyWereWhenItBegan(t *testing.T) {
 		ok(t, err)
 	}
 	open(ended, 1)
+	open(kept, 1)
 	b.atStep(1, func() {
-		open(kept, 1)
+		open(kept, 2)
+		closed, err := b.store.File(kept, 1)
+		ok(t, err)
+		ok(t, closed.Close(vfs.Complete))
 		ok(t, b.store.EndSession(ended, vfs.Incomplete))
 	})
 	b.store.snapshotNow()
 	b.replays()
+}
+
+// Each call meets files that the sweep has reached, and files that it has not.
+func TestASessionEndsInStepsButAllAtOnce(t *testing.T) {
+	eachFile := func(b *bench, do func(path string)) {
+		for i := range treeFiles {
+			do(fmt.Sprint("tree/", i))
+		}
+	}
+	for name, meanwhile := range map[string]func(*bench){
+		"chmod": func(b *bench) {
+			eachFile(b, func(path string) { ok(b.t, errorOf(b.SetAttr(root, b.at(path), vfs.Change{Fields: vfs.SetMode}))) })
+			eachFile(b, func(path string) { refused(b.t, errorOf(b.Seal(root, b.at("tree"))), ErrTorn); b.rm(path) })
+		},
+		"truncation": func(b *bench) {
+			eachFile(b, func(path string) { ok(b.t, errorOf(b.file(path).Truncate(0))) })
+			ok(b.t, errorOf(b.Seal(root, b.at("tree"))))
+		},
+		"removal":           func(b *bench) { eachFile(b, b.rm) },
+		"clone":             func(b *bench) { ok(b.t, errorOf(b.Clone(root, b.at("tree"), b.Root(), "copy", false))) },
+		"metadata snapshot": func(b *bench) { b.store.snapshotNow() },
+	} {
+		t.Run(name, func(t *testing.T) {
+			b := newBench(t, sim.Pmem, 16<<20)
+			b.plant("tree")
+			id, openID := b.newSession(), uint64(0)
+			eachFile(b, func(path string) {
+				for range 2 {
+					openID++
+					_, _, err := b.In(Request{Session: id, OpenID: openID}).Open(root, b.at(path), vfs.Write)
+					ok(t, err)
+				}
+			})
+			served := false
+			b.atStep(3, func() {
+				refused(t, errorOf(b.In(Request{Session: id}).GetAttr(root, b.Root())), vfs.ErrSessionLost)
+				meanwhile(b)
+				served = true
+			})
+			ok(t, b.store.EndSession(id, vfs.Incomplete))
+			equal(t, "served", served, true)
+			for _, n := range b.store.inodes {
+				equal(t, "an orphan is left", b.store.isGarbage(n), false)
+			}
+			b.replays()
+		})
+	}
 }
 
 // One writer counts through a tree's files, round after round, while others

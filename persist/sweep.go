@@ -1,5 +1,7 @@
 package persist
 
+import "slices"
+
 // discard takes whole leaves of extents, which n has just lost, out of the
 // totals. A huge file has too many for one hold of the lock, so their space
 // stays in use until a sweep.
@@ -27,17 +29,53 @@ func bytesOf(leaves []leaf[extent]) (bytes int64) {
 	return bytes
 }
 
-// sweep frees the space of discarded extents. Several may sweep at once.
+// unswept counts what changes have left for sweep to do.
+func (st *state) unswept() int { return len(st.discarded) + len(st.ending) }
+
+// sweep finishes, in steps, what applied ops have left of their work. Several
+// may sweep at once, and each returns only when nothing is left.
 func (st *state) sweep(w *walk) {
-	for len(st.discarded) > 0 {
-		last := len(st.discarded) - 1
-		leaves := st.discarded[last]
-		if st.discarded[last] = leaves[1:]; len(leaves) == 1 {
-			st.discarded[last], st.discarded = nil, st.discarded[:last]
+	for st.unswept() > 0 {
+		if len(st.ending) > 0 {
+			st.closeOpens(w, st.ending[0])
+		} else {
+			w.pause(st.freeLeaf())
 		}
-		for _, it := range leaves[0].items {
-			st.countSpace(it.value, -1, false)
+	}
+}
+
+// freeLeaf frees some discarded extents, and returns how many.
+func (st *state) freeLeaf() int {
+	last := len(st.discarded) - 1
+	leaves := st.discarded[last]
+	if st.discarded[last] = leaves[1:]; len(leaves) == 1 {
+		st.discarded[last], st.discarded = nil, st.discarded[:last]
+	}
+	for _, it := range leaves[0].items {
+		st.countSpace(it.value, -1, false)
+	}
+	return len(leaves[0].items)
+}
+
+func (st *state) closeOpens(w *walk, ended *session) {
+	for _, opened := range ended.opens {
+		st.tear(opened.inode)
+		if st.removeOpen(opened); opened.inode.links == 0 {
+			ended.orphans = append(ended.orphans, opened.inode)
 		}
-		w.pause(len(leaves[0].items))
+		w.pause(1)
+	}
+	st.ending = slices.DeleteFunc(st.ending, func(ses *session) bool { return ses == ended })
+}
+
+// tear marks n if a session was lost while writing it. It must precede any
+// change that reads n's flags, which may come before the sweep does.
+func (st *state) tear(n *inode) {
+	for _, ended := range st.ending {
+		if ended.writing[n] > 0 {
+			delete(ended.writing, n)
+			st.edit(n)
+			n.flags |= flagTorn
+		}
 	}
 }

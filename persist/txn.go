@@ -65,11 +65,11 @@ func (s *Store) mutate(r Request, extraBytes int, change func(*txn) (*inode, err
 	var res result
 	var err error
 	var mine *claim
-	var discards int
+	var unswept int
 	for {
 		if err = s.awaitJournalRoom(maxRecordBytes + extraBytes); err == nil {
 			t.now, t.record, t.unfenced = max(vfs.Time(time.Now().UnixNano()), t.now+1), t.record[:0], false
-			t.changing, t.claim, discards = true, mine, len(s.discarded)
+			t.changing, t.claim, unswept = true, mine, s.unswept()
 			res, err = t.once(&r, change)
 			t.changing, t.claim, mine = false, nil, t.claim
 			d := asDetour(err)
@@ -95,7 +95,7 @@ func (s *Store) mutate(r Request, extraBytes int, change func(*txn) (*inode, err
 	}
 	sequence := s.zones.sequence
 	halfFull = halfFull && !s.snapshotting
-	if len(s.discarded) > discards {
+	if s.unswept() > unswept {
 		s.sweep(&walk{store: s})
 	}
 	mine.release()

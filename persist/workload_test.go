@@ -429,6 +429,11 @@ func describeStore(s *Store, check func(ino uint64, data []byte) error) (string,
 	for _, id := range slices.Sorted(maps.Keys(s.sessions)) {
 		var ops []string
 		s.sessions[id].describe(func(o *op) { ops = append(ops, string(o.appendTo(nil))) })
+		for _, opened := range s.sessions[id].opens {
+			if o := opened.op(); opened.journalled() {
+				ops = append(ops, string(o.appendTo(nil)))
+			}
+		}
 		slices.Sort(ops)
 		text = fmt.Appendf(text, "session %x\n", ops)
 	}
