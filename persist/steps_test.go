@@ -197,6 +197,17 @@ func TestAHoleIsFoundInSteps(t *testing.T) {
 	}
 }
 
+func TestWritersAreListedInSteps(t *testing.T) {
+	b := newBench(t, sim.Pmem, 16<<20)
+	for i := range treeFiles {
+		b.create(fmt.Sprint(i))
+	}
+	served := 0
+	b.inSteps(func() { b.put(fmt.Sprint("other-", served), nil); served++ })
+	equal(t, "writers", len(b.Writers()), treeFiles)
+	equal(t, "served", served, treeFiles/testStepItems)
+}
+
 // A read that took the lock for itself would hang here.
 func TestReadsShareTheLock(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
