@@ -34,6 +34,7 @@ type filesystem struct {
 	secondWalks secondWalks
 	groups      groupCache
 	counters    counters
+	commands    commandServer
 }
 
 func newFilesystem(e *engine.Engine, options Options) *filesystem {

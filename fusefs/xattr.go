@@ -5,6 +5,7 @@ import (
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 
+	"github.com/crfs/crfs/internal/control"
 	"github.com/crfs/crfs/internal/vfs"
 )
 
@@ -21,6 +22,10 @@ func fit(value, into []byte) (uint32, fuse.Status) {
 }
 
 func (fs *filesystem) GetXAttr(_ <-chan struct{}, in *fuse.InHeader, name string, into []byte) (uint32, fuse.Status) {
+	if commands := fs.commands.Load(); commands != nil && control.IsReserved(name) {
+		length, errno := commands.GetXattr(fs.origin(in), name, into)
+		return uint32(length), fuse.Status(errno)
+	}
 	fs.counters.getXattrs.Add(1)
 	if !supported(name) {
 		return 0, fuse.ENOTSUP
@@ -54,6 +59,9 @@ func (fs *filesystem) ListXAttr(_ <-chan struct{}, in *fuse.InHeader, into []byt
 }
 
 func (fs *filesystem) SetXAttr(_ <-chan struct{}, in *fuse.SetXAttrIn, name string, value []byte) fuse.Status {
+	if commands := fs.commands.Load(); commands != nil && control.IsReserved(name) {
+		return fuse.Status(commands.SetXattr(fs.origin(&in.InHeader), name))
+	}
 	if !supported(name) {
 		return fuse.ENOTSUP
 	}

@@ -1,10 +1,10 @@
 // Package control carries commands from the crfs program to the process that
 // serves a mount.
 //
-// They travel over a Unix socket, not through the mount: a process that waits
-// in a FUSE request cannot give up, and commands must be able to report that a
-// server is away. Each end learns from the kernel who the other is. One
-// connection carries one call, in gob, because file names need not be valid UTF-8.
+// They travel over a Unix socket where one can be reached and trusted, and
+// otherwise through the mount itself, as extended attributes. Either way each
+// end learns from the kernel who the other is. One connection carries one call,
+// in gob, because file names need not be valid UTF-8.
 package control
 
 import (
@@ -12,6 +12,7 @@ import (
 	"encoding/gob"
 	"errors"
 	"fmt"
+	"io"
 	"slices"
 	"syscall"
 
@@ -28,6 +29,9 @@ type Command[Request, Response any] struct {
 	// Errors are those that errors.Is must still find after the trip, besides
 	// errnos and vfs.ErrUnreachable.
 	Errors []error
+	// ReadOnly tells which requests change nothing, and so may come through a
+	// read-only mount. If it is nil, the command travels only by socket.
+	ReadOnly func(Request) bool
 }
 
 // outcome precedes every response. Its zero value is success.
@@ -77,13 +81,26 @@ func (c Command[_, _]) unpack(packed outcome) error {
 
 // Call runs the command in the process of mount. If that process is gone, or
 // ctx ends first, the error wraps vfs.ErrUnreachable.
-func (c Command[Request, Response]) Call(ctx context.Context, mount Mount, request Request) (response Response, err error) {
+func (c Command[Request, Response]) Call(ctx context.Context, mount Mount, request Request) (Response, error) {
+	var response, none Response
 	if ctx.Err() != nil {
-		return response, noAnswer(mount)
+		return none, noAnswer(mount)
 	}
-	conn, err := dial(mount)
-	if err != nil {
+	// A system call on a mount cannot time out, so it is left behind.
+	done := make(chan error, 1)
+	go func() { done <- c.exchange(ctx, mount, request, &response) }()
+	select {
+	case err := <-done:
 		return response, err
+	case <-ctx.Done():
+		return none, noAnswer(mount)
+	}
+}
+
+func (c Command[Request, Response]) exchange(ctx context.Context, mount Mount, request Request, response *Response) error {
+	conn, err := c.connect(ctx, mount, request)
+	if err != nil {
+		return err
 	}
 	defer func() { _ = conn.Close() }() // the answer has been read
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
@@ -94,18 +111,41 @@ func (c Command[Request, Response]) Call(ctx context.Context, mount Mount, reque
 		err = in.Decode(&packed)
 	}
 	if err == nil && packed.Message == "" {
-		err = in.Decode(&response)
+		err = in.Decode(response)
 	}
 	switch {
 	case err == nil && packed.Gone:
-		return response, noProcess(mount)
+		return noProcess(mount)
 	case err == nil:
-		return response, c.unpack(packed)
+		return c.unpack(packed)
 	case ctx.Err() != nil:
-		return response, noAnswer(mount)
+		return noAnswer(mount)
 	default:
-		return response, remoteError{fmt.Sprintf("the process of %s broke off: %v", mount.Dir, err), []error{vfs.ErrUnreachable}}
+		return remoteError{fmt.Sprintf("the process of %s broke off: %v", mount.Dir, err), []error{vfs.ErrUnreachable}}
 	}
+}
+
+// connect prefers the socket, which does not keep the mount busy. A user
+// namespace renumbers users, so there another could pass for the mount's owner,
+// and the socket is only for a mount that carries no commands.
+func (c Command[Request, _]) connect(ctx context.Context, mount Mount, request Request) (io.ReadWriteCloser, error) {
+	if c.ReadOnly == nil {
+		return dialSocket(mount)
+	}
+	socketFirst := !inUserNamespace()
+	if socketFirst {
+		if conn, err := dialSocket(mount); !errors.Is(err, ErrNoProcess) {
+			return conn, err
+		}
+	}
+	conn, err := dialMount(ctx, mount, !c.ReadOnly(request))
+	switch {
+	case !errors.Is(err, errNotCarried):
+		return conn, err
+	case socketFirst:
+		return nil, noProcess(mount)
+	}
+	return dialSocket(mount)
 }
 
 func noAnswer(mount Mount) error {
@@ -113,6 +153,6 @@ func noAnswer(mount Mount) error {
 }
 
 func noProcess(mount Mount) error {
-	message := fmt.Sprintf("%s: %v; it has ended, or runs in another network namespace", mount.Dir, ErrNoProcess)
+	message := fmt.Sprintf("%s: %v; it has ended, or cannot be reached from this namespace", mount.Dir, ErrNoProcess)
 	return remoteError{message, []error{ErrNoProcess, vfs.ErrUnreachable}}
 }

@@ -31,6 +31,9 @@ type Mount struct {
 	owner  uint32
 }
 
+// Root returns the directory of the filesystem that is at the mount point.
+func (m Mount) Root() string { return m.root }
+
 // Place is a path within a mount.
 type Place struct {
 	Mount Mount

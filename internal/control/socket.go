@@ -2,7 +2,9 @@ package control
 
 import (
 	"crypto/rand"
+	"errors"
 	"fmt"
+	"io"
 	"net"
 	"os"
 	"slices"
@@ -26,8 +28,8 @@ func listen(mount Mount) (*net.UnixListener, error) {
 	return net.ListenUnix("unix", &net.UnixAddr{Name: fmt.Sprintf("%s%016x/%s", socketPrefix(mount), now.Nano(), rand.Text())})
 }
 
-// dial connects to the newest socket that the mount's owner has made for it.
-func dial(mount Mount) (*net.UnixConn, error) {
+// dialSocket connects to the newest socket that the mount's owner has made for it.
+func dialSocket(mount Mount) (io.ReadWriteCloser, error) {
 	const looks = 3 // the kernel's list can skip a socket while others close
 	for range looks {
 		names, err := socketsOf(mount)
@@ -54,4 +56,13 @@ func socketsOf(mount Mount) ([]string, error) {
 	names := slices.DeleteFunc(strings.Fields(string(table)), func(field string) bool { return !strings.HasPrefix(field, prefix) })
 	slices.Sort(names)
 	return names, err
+}
+
+// inUserNamespace reports whether this process may number users otherwise than the host.
+func inUserNamespace() bool {
+	ranges, err := os.ReadFile("/proc/self/uid_map")
+	if errors.Is(err, os.ErrNotExist) {
+		return false // the kernel has no such namespaces
+	}
+	return !slices.Equal(strings.Fields(string(ranges)), []string{"0", "0", "4294967295"})
 }

@@ -98,9 +98,13 @@ func (p *process) listenForCommands(allowOthers bool) (*control.Server, error) {
 	p.mount = place.Mount
 	commands := control.NewServer(allowOthers)
 	unmountCommand.Handle(commands, p.unmountFor)
-	checkpointCommand.Handle(commands, p.checkpoint)
+	checkpointCommand.HandleCaller(commands, p.checkpoint)
 	statsCommand.Handle(commands, func(ctx context.Context, _ vfs.Cred, _ bool) (Stats, error) { return p.stats(ctx), nil })
-	return commands, commands.Listen(place.Mount, p.fuse.Mounted)
+	if err := commands.Listen(place.Mount, p.fuse.Mounted); err != nil {
+		return nil, err
+	}
+	p.fuse.Carry(commands)
+	return commands, nil
 }
 
 // serve waits for the mount to end, and closes what lay beneath it.

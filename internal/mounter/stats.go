@@ -23,7 +23,7 @@ type Stats struct {
 	Server *client.ServerStatus `json:"server,omitempty"`
 }
 
-var statsCommand = control.Command[bool, Stats]{Name: "stats"}
+var statsCommand = control.Command[bool, Stats]{Name: "stats", ReadOnly: func(bool) bool { return true }}
 
 // StatsOf asks the process of a mount for its state.
 func StatsOf(ctx context.Context, mount control.Mount) (Stats, error) {
