@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -31,6 +32,8 @@ type bigJob struct {
 }
 
 func newBigJob(b *testing.B, sizeBytes int64) *bigJob {
+	processors := runtime.GOMAXPROCS(runtime.NumCPU() + 4) // as crfsd does
+	b.Cleanup(func() { runtime.GOMAXPROCS(processors) })
 	j := &bigJob{B: b}
 	device, err := medium.Open(filepath.Join(testenv.TmpfsDir(b), "store"), medium.Options{SizeBytes: sizeBytes})
 	j.must(err)
