@@ -66,7 +66,7 @@ func TestManyClientsFinishWithinTheServersBuffers(t *testing.T) {
 	if stagedBytes == 0 || stagedBytes > buffersBytes {
 		t.Errorf("staging peaked at %d bytes of %d", stagedBytes, buffersBytes)
 	}
-	if limitKiB := idleKiB + buffersBytes>>10 + clients*perClientKiB; peakKiB > limitKiB {
+	if limitKiB := idleKiB + buffersBytes>>10 + clients*perClientKiB; peakKiB > limitKiB && !rig.Raced(t) {
 		t.Errorf("resident memory peaked at %d KiB of %d", peakKiB, limitKiB)
 	}
 	expectEqual(t, "sessions", figure(t, text, "crfsd_server_sessions"), clients)
