@@ -46,7 +46,7 @@ func poll(ctx context.Context, step func() (done bool, err error)) error {
 		select {
 		case <-time.After(pause):
 		case <-ctx.Done():
-			return ctx.Err()
+			return context.Cause(ctx)
 		}
 	}
 }
@@ -178,6 +178,9 @@ func (c Catalog) Verify(ctx context.Context, dir string, manifest bool) (files [
 	return files, err
 }
 
+// ErrNoDrain means that Wait would never end.
+var ErrNoDrain = errors.New("the server has no drain; start crfsd with --drain")
+
 // Wait returns once dir has drained. If ctx ends first, it returns what it last saw.
 func (c Catalog) Wait(ctx context.Context, dir string) (seen vfs.Checkpoint, err error) {
 	err = poll(ctx, func() (bool, error) {
@@ -195,7 +198,7 @@ func (c Catalog) Wait(ctx context.Context, dir string) (seen vfs.Checkpoint, err
 		case now.Copy != "" && now.State != vfs.Damaged:
 			return true, nil
 		}
-		return false, cmp.Or(usable(now), errors.New("the server has no drain; start crfsd with --drain"))
+		return false, cmp.Or(usable(now), ErrNoDrain)
 	})
 	return seen, err
 }

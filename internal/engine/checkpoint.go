@@ -42,5 +42,9 @@ func (e *Engine) Checkpoint(ctx context.Context, who vfs.Cred, dirPath, copyPath
 			return vfs.CheckpointReply{}, crfsproto.Errorf(vfs.ErrNotWhole, "a write failed: %v; write the file again or remove it", err)
 		}
 	}
+	// The lookups may have waited out an outage, and the caller given up meanwhile.
+	if ctx.Err() != nil {
+		return vfs.CheckpointReply{}, context.Cause(ctx)
+	}
 	return source.Checkpoint(who, request)
 }
