@@ -33,6 +33,9 @@ type Medium interface {
 // that has a mirror records there what its copy is worth.
 const LabelBytes = 8192
 
+// LabelMagic starts each copy of such a record.
+const LabelMagic = "crfs-lb1"
+
 // Range is some bytes of a medium.
 type Range struct{ Offset, Length int64 }
 

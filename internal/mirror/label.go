@@ -95,7 +95,7 @@ func (l Label) String() string {
 //	24  arbitrated           92  zero
 //	28  node
 const (
-	labelMagic = "crfs-lb1"
+	labelMagic = medium.LabelMagic
 	slotBytes  = medium.LabelBytes / 2
 	bodyStart  = 12
 	bodyEnd    = 96
