@@ -20,7 +20,7 @@ const closePatience = 5 * time.Second
 
 func (c *Client) catalog() catalog.Catalog {
 	return catalog.Catalog{Call: func(ctx context.Context, dir, copyPath string, request vfs.CheckpointRequest) (vfs.CheckpointReply, error) {
-		return c.engine.Checkpoint(ctx, c.who, dir, copyPath, request)
+		return detached(ctx, func() (vfs.CheckpointReply, error) { return c.engine.Checkpoint(ctx, c.who, dir, copyPath, request) })
 	}}
 }
 
@@ -28,16 +28,12 @@ func (c *Client) catalog() catalog.Catalog {
 // drains. It fails, naming the file, if one is still open for writing or has
 // lost data. Only a crfsd has checkpoints.
 func (c *Client) Commit(ctx context.Context, dir string) error {
-	_, err := c.catalog().Commit(ctx, dir, closePatience)
-	return pathError("commit", dir, err)
+	return c.CommitWithin(ctx, dir, closePatience)
 }
 
 // Latest returns the path of the last checkpoint committed in parent that
 // verifies: the server reads it through first.
 func (c *Client) Latest(ctx context.Context, parent string) (string, error) {
-	choice, err := c.catalog().Latest(ctx, parent, true)
-	if err != nil {
-		return "", pathError("latest", parent, err)
-	}
-	return catalog.Join(parent, choice.Checkpoint.Name), nil
+	result, err := c.FindLatest(ctx, parent, LatestOptions{Verify: true})
+	return result.Path, err
 }

@@ -16,6 +16,11 @@
 // [Client.Rename] first makes durable whatever it moves, and fails if it cannot,
 // so to write under a temporary name and rename never publishes half a file.
 //
+// # Checkpoints
+//
+// On a crfsd, [Client.Commit] seals a directory as one checkpoint, and
+// [Client.Latest] finds the one to restart from.
+//
 // # Without a copy
 //
 // Large reads and writes of a [Buffer] skip the pool. The server reaches the
@@ -23,7 +28,9 @@
 //
 // # When the server is away
 //
-// Calls wait, and then go on. They fail only after [Options].Timeout.
+// Calls wait, and then go on. They fail only after [Options].Timeout. A call that
+// takes a context returns its cause as soon as it ends, and other calls are not
+// disturbed. A change that had been sent by then may still take effect.
 package client
 
 import (
@@ -108,6 +115,7 @@ type Client struct {
 	source source
 	who    vfs.Cred
 	umask  fs.FileMode
+	log    *slog.Logger
 }
 
 // Engine returns the handle-based layer beneath the client, which package fusefs
@@ -148,7 +156,7 @@ func start(source source, options Options) (*Client, error) {
 	if err != nil {
 		umask = 0o022 // a server can be used without /proc
 	}
-	return &Client{engine: e, source: source, who: who, umask: fs.FileMode(umask)}, nil
+	return &Client{engine: e, source: source, who: who, umask: fs.FileMode(umask), log: config.Logger}, nil
 }
 
 // Flush makes every write so far durable. It fails if any open file has lost

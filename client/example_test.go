@@ -5,10 +5,13 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"log"
 	"os"
 
 	"github.com/crfs/crfs/client"
+	"github.com/crfs/crfs/persist"
+	"github.com/crfs/crfs/server"
 )
 
 // scratch returns a client on a temporary directory. A job would call Dial.
@@ -90,4 +93,94 @@ func ExampleBuffer() {
 	}
 	fmt.Println(c.Stats().UncopiedBytes>>20, "MiB without a copy")
 	// Output: 8 MiB without a copy
+}
+
+// The functions of package io/fs work on the tree.
+func ExampleClient_FS() {
+	c, discard := scratch()
+	defer discard()
+
+	check(c.MkdirAll("job/step-1", 0o755))
+	check(c.WriteFile("job/step-1/rank-0", []byte("state"), 0o644))
+	check(c.Symlink("step-1", "job/current"))
+	fmt.Println(fs.Glob(c.FS(), "job/*/rank-*"))
+	// Output: [job/current/rank-0 job/step-1/rank-0] <nil>
+}
+
+// A lock keeps out every other File, on any node.
+func ExampleFile_Lock() {
+	c, discard := scratch()
+	defer discard()
+
+	leader, err := c.Create("leader")
+	check(err)
+	rival, err := c.Open("leader")
+	check(err)
+	check(leader.Lock(context.Background(), client.Exclusive))
+	fmt.Println(rival.TryLock(client.Exclusive))
+	check(leader.Close())
+	fmt.Println(rival.TryLock(client.Exclusive))
+	check(rival.Close())
+	// Output:
+	// false <nil>
+	// true <nil>
+}
+
+// A job resumes from its last good checkpoint, and starts from zero only if it
+// never had one.
+func ExampleClient_Commit() {
+	c, discard := served()
+	defer discard()
+	ctx := context.Background()
+
+	for _, next := range []string{"job/step-1", "job/step-2"} {
+		switch last, err := c.Latest(ctx, "job"); {
+		case errors.Is(err, client.ErrNoCheckpoint):
+			fmt.Println("starting from zero")
+		case err != nil:
+			log.Fatal(err)
+		default:
+			fmt.Println("resuming from", last)
+		}
+		check(c.MkdirAll(next, 0o755))
+		check(c.WriteFile(next+"/state", []byte("weights"), 0o644))
+		check(c.Commit(ctx, next))
+	}
+
+	listing, err := c.ListCheckpoints(ctx, "job")
+	check(err)
+	for _, checkpoint := range listing.Checkpoints {
+		fmt.Println(checkpoint.Path, checkpoint.State, checkpoint.Bytes)
+	}
+	// Output:
+	// starting from zero
+	// resuming from job/step-1
+	// job/step-1 committed 7
+	// job/step-2 committed 7
+}
+
+// served returns a client of a server in this process.
+func served() (c *client.Client, discard func()) {
+	dir, err := os.MkdirTemp("", "example")
+	check(err)
+	medium, err := persist.OpenMedium(dir+"/store", 32<<20)
+	check(err)
+	check(persist.Format(medium, persist.FormatOptions{}))
+	store, err := persist.Open(medium, persist.Options{})
+	check(err)
+	s, err := server.New(store, server.Config{})
+	check(err)
+	listener, err := s.Listen("shm://" + dir + "/sock")
+	check(err)
+	c, err = client.Dial(context.Background(), []string{listener.URL()}, client.Options{})
+	check(err)
+	return c, func() {
+		check(errors.Join(c.Close(), listener.Close(), s.Close(), store.Close(), medium.Close(), os.RemoveAll(dir)))
+	}
+}
+
+func check(err error) {
+	if err != nil {
+		log.Fatal(err)
+	}
 }

@@ -20,6 +20,7 @@ type File struct {
 	file   *engine.File
 	name   string
 	flag   int
+	owner  lockOwner
 
 	mu     sync.Mutex // held through each call that uses offset
 	offset int64

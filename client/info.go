@@ -25,8 +25,10 @@ var (
 )
 
 // permBits returns the mode of a new file.
-func (c *Client) permBits(perm fs.FileMode) uint32 {
-	bits := uint32(perm.Perm() &^ c.umask)
+func (c *Client) permBits(perm fs.FileMode) uint32 { return modeBits(perm &^ c.umask) }
+
+func modeBits(perm fs.FileMode) uint32 {
+	bits := uint32(perm.Perm())
 	for bit, mode := range specialBits {
 		if perm&mode != 0 {
 			bits |= bit
@@ -44,7 +46,6 @@ func (i fileInfo) Name() string       { return i.name }
 func (i fileInfo) Size() int64        { return i.attr.Size }
 func (i fileInfo) ModTime() time.Time { return time.Unix(0, int64(i.attr.Mtime)) }
 func (i fileInfo) IsDir() bool        { return i.attr.Type() == syscall.S_IFDIR }
-func (i fileInfo) Sys() any           { return nil }
 
 func (i fileInfo) Mode() fs.FileMode {
 	mode := fileTypes[i.attr.Type()] | fs.FileMode(i.attr.Mode).Perm()
@@ -67,4 +68,4 @@ type dirEntry struct {
 func (e dirEntry) Name() string               { return e.name }
 func (e dirEntry) IsDir() bool                { return e.fileType.IsDir() }
 func (e dirEntry) Type() fs.FileMode          { return e.fileType }
-func (e dirEntry) Info() (fs.FileInfo, error) { return e.client.lstat(e.dir + "/" + e.name) }
+func (e dirEntry) Info() (fs.FileInfo, error) { return e.client.Lstat(e.dir + "/" + e.name) }

@@ -3,7 +3,6 @@ package client
 import (
 	"context"
 	"io/fs"
-	"os"
 	"path"
 	"slices"
 	"strings"
@@ -51,18 +50,6 @@ func (c *Client) Stat(name string) (info fs.FileInfo, err error) {
 	return info, pathError("stat", name, err)
 }
 
-func (c *Client) lstat(name string) (info fs.FileInfo, err error) {
-	err = c.in(name, func(dir vfs.Handle, base string) error {
-		entry, err := c.engine.Lookup(c.who, dir, base)
-		if err == nil {
-			info = fileInfo{base, entry.Attr}
-			c.engine.Forget(entry.Handle, 1)
-		}
-		return err
-	})
-	return info, pathError("lstat", name, err)
-}
-
 // Mkdir makes a directory, which is durable when it returns.
 func (c *Client) Mkdir(name string, perm fs.FileMode) error {
 	return pathError("mkdir", name, c.in(name, func(dir vfs.Handle, base string) error {
@@ -93,10 +80,7 @@ func (c *Client) Rename(oldName, newName string) error {
 			return c.engine.Rename(context.Background(), c.who, fromDir, from, toDir, to, vfs.Replace)
 		})
 	})
-	if err != nil {
-		return &os.LinkError{Op: "rename", Old: oldName, New: newName, Err: err}
-	}
-	return nil
+	return linkError("rename", oldName, newName, err)
 }
 
 // ReadDir lists a directory, sorted by name.

@@ -47,17 +47,6 @@ func (c *Client) ServerStatus(ctx context.Context) (ServerStatus, error) {
 	if crfsd, ok := c.source.(*remote.FS); ok {
 		return crfsd.Status(ctx)
 	}
-	var status ServerStatus
-	answered := make(chan error, 1)
-	go func() {
-		usage, err := c.source.StatFS(c.who)
-		status.TotalBytes, status.FreeBytes = usage.TotalBytes, usage.FreeBytes
-		answered <- err
-	}()
-	select {
-	case err := <-answered:
-		return status, err
-	case <-ctx.Done():
-		return ServerStatus{}, context.Cause(ctx)
-	}
+	usage, err := detached(ctx, func() (Usage, error) { return c.source.StatFS(c.who) })
+	return ServerStatus{TotalBytes: usage.TotalBytes, FreeBytes: usage.FreeBytes}, err
 }
