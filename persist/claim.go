@@ -2,6 +2,7 @@ package persist
 
 import (
 	"errors"
+	"sync"
 	"time"
 
 	"github.com/crfs/crfs/internal/vfs"
@@ -23,12 +24,18 @@ type claim struct {
 	done    chan struct{}
 	refusal error  // why the walk gave up for good
 	cleanUp func() // may let go of the lock
+
+	// reading is held by an owner that reads the tree without the store's lock.
+	// An edit must first end the claim, which takes both.
+	reading sync.Mutex
 }
 
 func (c *claim) stands() bool { return c != nil && !c.ended }
 
 func (c *claim) end() {
 	if c.stands() {
+		c.reading.Lock()
+		defer c.reading.Unlock()
 		c.ended = true
 		close(c.done)
 	}

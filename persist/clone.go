@@ -2,6 +2,7 @@ package persist
 
 import (
 	"cmp"
+	"math"
 	"syscall"
 
 	"github.com/crfs/crfs/internal/vfs"
@@ -39,10 +40,7 @@ func (e Export) Clone(who vfs.Cred, from, toDir vfs.Handle, name string, sealed 
 			if r = newReplica(o, &t.zones); sealed {
 				r.members = newMembers()
 			}
-			if err := r.build(w, source, func(n *inode) error { return t.mayCopy(who, n, r) }); err != nil {
-				return err
-			}
-			return t.numberAhead(w, r)
+			return t.replicate(w, who, source, r)
 		})
 		if err != nil {
 			return nil, err
@@ -62,18 +60,29 @@ func (e Export) Clone(who vfs.Cred, from, toDir vfs.Handle, name string, sealed 
 	})
 }
 
-func (s *Store) mayCopy(who vfs.Cred, n *inode, r *replica) error {
-	switch {
-	case n.dir != nil && !n.permits(who, vfs.Read|vfs.Execute), !n.permits(who, vfs.Read):
-		return syscall.EACCES
-	case isDevice(n.kind) && who.UID != 0:
-		return syscall.EPERM
-	case r.members != nil && n.flags&flagTorn != 0:
-		return ErrTorn
-	case s.metadataBytes+r.metadataBytes > s.budget: // it would take heap, only to be refused
-		return &shortage{refusal: errOverBudget}
+func (s *Store) replicate(w *walk, who vfs.Cred, source *inode, r *replica) error {
+	err := w.tree("copy", source, func(v visit) error {
+		n := v.child
+		switch {
+		case n.dir != nil && !n.permits(who, vfs.Read|vfs.Execute), !n.permits(who, vfs.Read):
+			return syscall.EACCES
+		case isDevice(n.kind) && who.UID != 0:
+			return syscall.EPERM
+		case r.members != nil && n.flags&flagTorn != 0:
+			return ErrTorn
+		}
+		n.extents.share()
+		w.items += len(n.extents.leaves) / leafItems
+		return nil
+	})
+	if err != nil {
+		return err
 	}
-	return nil
+	roomBytes := s.budget - s.metadataBytes
+	if err := w.aside(func(w *walk) error { return r.build(w, source, roomBytes) }); err != nil {
+		return err
+	}
+	return s.numberAhead(w, r)
 }
 
 func (t *txn) mayAdopt(r *replica, into *export) error {
@@ -134,7 +143,7 @@ func (st *state) cloneTree(source *inode, o *op) error {
 	r := o.replica
 	if r == nil {
 		r = newReplica(*o, &st.zones)
-		if err := r.build(&walk{}, source, func(*inode) error { return nil }); err != nil {
+		if err := r.build(&walk{}, source, math.MaxInt64); err != nil {
 			return err
 		}
 	}

@@ -158,10 +158,17 @@ func (l *list[V]) own(at int) *leaf[V] {
 	return own
 }
 
+// share readies l for clones, which then only read it, until it changes.
+func (l *list[V]) share() {
+	for i := range l.leaves {
+		if !l.leaves[i].shared {
+			l.leaves[i].shared = true
+		}
+	}
+}
+
 // clone returns a copy that later changes to l do not touch.
 func (l *list[V]) clone() list[V] {
-	for i := range l.leaves {
-		l.leaves[i].shared = true
-	}
+	l.share()
 	return list[V]{leaves: slices.Clone(l.leaves)}
 }

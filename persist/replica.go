@@ -30,11 +30,12 @@ func newReplica(o op, z *zones) *replica {
 	return &replica{op: o, linked: map[*inode]*inode{}, sources: map[string]int64{}, zones: z, shares: map[int]share{}}
 }
 
-func (r *replica) build(w *walk, top *inode, object func(*inode) error) error {
+// build gives up once the replica is past roomBytes of metadata.
+func (r *replica) build(w *walk, top *inode, roomBytes int64) error {
 	var above []*inode // the copies of the directories that the walk is in
 	return w.tree("copy", top, func(v visit) error {
-		if err := object(v.child); err != nil {
-			return err
+		if r.metadataBytes > roomBytes {
+			return &shortage{refusal: errOverBudget}
 		}
 		n, known := r.linked[v.child]
 		if !known {

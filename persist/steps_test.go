@@ -280,8 +280,8 @@ func TestASealThatMustFailHoldsNoWriter(t *testing.T) {
 	refusedAt(t, errorOf(b.SealUnlessKilled(root, dir, 0)), ErrWriterKilled, "199")
 }
 
-// Each interruption comes after every step in turn: while the tree is copied,
-// and while the copy is numbered.
+// Each interruption comes while the tree is claimed, while it is copied, and
+// while the copy is numbered.
 func TestAnInterruptedCloneIsWholeOrAbsent(t *testing.T) {
 	for name, c := range map[string]struct {
 		interrupt func(*bench, SessionID)
@@ -296,7 +296,7 @@ func TestAnInterruptedCloneIsWholeOrAbsent(t *testing.T) {
 			ok(b.t, errorOf(b.Clone(root, b.at("small"), b.Root(), "second", true)))
 		}, nil},
 	} {
-		for _, step := range []int{1, 30, 55, 70} {
+		for _, step := range []int{1, 30, 70, 80, 95} {
 			t.Run(fmt.Sprint(name, " after step ", step), func(t *testing.T) {
 				b := newBench(t, sim.Pmem, 4<<20)
 				id := b.newSession()
@@ -471,6 +471,9 @@ func TestConcurrentTreeOperationsSeeOneInstant(t *testing.T) {
 			rng := rand.New(rand.NewPCG(seed, worker))
 			for round := range rounds {
 				tree := trees[rng.IntN(len(trees))]
+				if rng.IntN(4) == 0 { // which reads the trees too
+					b.store.snapshotNow()
+				}
 				_, err := b.Clone(root, tree, copies, fmt.Sprint(worker, "-", round), rng.IntN(2) == 0)
 				if err == nil && rng.IntN(4) == 0 {
 					err = errors.Join(errorOf(b.Seal(root, tree)), b.Unseal(root, tree))
@@ -517,7 +520,7 @@ func TestClonesIntoEachOthersTreesBothFinish(t *testing.T) {
 				synctest.Wait()
 			case 2:
 				<-resume
-			case 70: // the first has its whole tree, and some of its numbers
+			case 95: // the first has its whole tree, and some of its numbers
 				close(resume)
 				synctest.Wait()
 			}

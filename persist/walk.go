@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io/fs"
 	"strings"
+	"sync"
 	"syscall"
 )
 
@@ -24,6 +25,7 @@ var errTooDeep = fmt.Errorf("the path is longer than %d bytes: %w", MaxPathBytes
 type walk struct {
 	store *Store
 	claim *claim // nil if the tree need not keep still
+	apart bool   // it holds the claim's lock instead of the store's
 	items int    // since the last pause
 	path  []byte // each name with a slash before it
 }
@@ -32,16 +34,31 @@ type walk struct {
 func (w *walk) pause(items int) {
 	if w.items += items; w.store != nil && w.items >= w.store.stepItems {
 		w.items = 0
-		w.store.mu.Unlock()
+		var held sync.Locker = &w.store.mu
+		if w.apart {
+			held = &w.claim.reading
+		}
+		held.Unlock()
 		w.store.betweenSteps()
-		w.store.mu.Lock()
+		held.Lock()
 	}
+}
+
+// aside runs work that only reads a tree that w has claimed, without the store's
+// lock. Work that allocates much belongs here, where the garbage collector's
+// demands on it delay nobody else.
+func (w *walk) aside(work func(*walk) error) error {
+	w.store.mu.Unlock()
+	defer w.store.mu.Lock()
+	w.claim.reading.Lock()
+	defer w.claim.reading.Unlock()
+	return work(&walk{store: w.store, claim: w.claim, apart: true})
 }
 
 // advance is pause, and returns an error if the work has become useless.
 func (w *walk) advance(items int) error {
 	switch w.pause(items); {
-	case w.store != nil && w.store.closed:
+	case w.store != nil && !w.apart && w.store.closed:
 		return ErrClosed
 	case w.claim != nil && w.claim.ended:
 		return &detour{await: w.claim.done}
@@ -83,7 +100,7 @@ func (w *walk) tree(action string, root *inode, object func(visit) error) error 
 }
 
 func (w *walk) enter(n *inode) error {
-	if err := w.advance(1); err != nil || w.claim == nil {
+	if err := w.advance(1); err != nil || w.claim == nil || w.apart {
 		return err
 	}
 	if err := w.claim.contest(n); err != nil {
