@@ -146,6 +146,9 @@ func (e Export) Recall(h vfs.Handle) error {
 		if last != nil && last.continues(step) {
 			step.offset = max(step.offset, next)
 		}
+		if nextData := e.store.currentHooks().NextEvictedData; nextData != nil {
+			step.offset = max(step.offset, min(nextData(step.origin, step.offset), step.size))
+		}
 		length := min(step.size-step.offset, vfs.MaxBatchBytes, e.store.super.Layout.SizeBytes/16)
 		if int64(len(buffer)) < length {
 			buffer = make([]byte, length)

@@ -224,6 +224,9 @@ type Hooks struct {
 	Renamed func(Renaming)
 	// ReadEvicted fills all of into, which lies within the file, or fails.
 	ReadEvicted func(origin, into []byte, offset int64) error
+	// NextEvictedData returns where a hole at offset in an evicted file ends, or
+	// offset if it knows of none. Recall passes over it.
+	NextEvictedData func(origin []byte, offset int64) int64
 	// Full runs when a change finds no room, or no quota. The change is then
 	// tried again. Failing that it gets vfs.ErrLater if Full said that room is
 	// coming, and otherwise ENOSPC or EDQUOT.

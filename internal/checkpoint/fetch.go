@@ -65,6 +65,15 @@ func (s *Service) readEvicted(stored, into []byte, offset int64) error {
 	return fmt.Errorf("the file is evicted, and the drain cannot be read: %s", err.Error())
 }
 
+// nextEvictedData is the store's hook. It leaves failures for the read to report.
+func (s *Service) nextEvictedData(stored []byte, offset int64) int64 {
+	origin, err := drain.DecodeOrigin(stored)
+	if err != nil || s.drain == nil {
+		return offset
+	}
+	return s.drain.NextData(s.life, origin, offset)
+}
+
 func (s *Service) copyDamaged(id drain.ID, cause error) error {
 	cp := withIndex(s, func(ix *index) *checkpoint {
 		if e := ix.byCopy[id]; e != nil && e.whole && !s.dropped(e) {

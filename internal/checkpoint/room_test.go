@@ -192,7 +192,9 @@ func TestHolesCostNoTime(t *testing.T) {
 	for _, at := range []*site{s, newSite(t, drainAt(t, drainDir))} {
 		at.settle()
 		at.offers(true, "2")
-		file, err := at.fs.Stateless(root, at.at("job/2/data"), vfs.Read)
+		s.ok(errOf(at.catalog().Restore(t.Context(), "job/2", "work")))
+		s.ok(at.fs.Recall(at.at("work/data")))
+		file, err := at.fs.Stateless(root, at.at("work/data"), vfs.Read)
 		s.ok(err)
 		got := make([]byte, 8)
 		if s.ok(errOf(file.Read(got, size/2-1))); string(got) != "\x00middle\x00" {

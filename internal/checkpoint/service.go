@@ -126,7 +126,7 @@ func Start(store *persist.Store, exports []Export, config Config) (*Service, err
 	s.pruner, s.evictor = s.newWorker("pruning the drain", s.deleteLoose), s.newWorker("eviction", s.evictAll)
 	s.retainer, s.measurer = s.newWorker("retention", s.retainParent), s.newWorker("measuring", s.measureAhead)
 	s.buildIndex()
-	store.SetHooks(persist.Hooks{Renamed: s.renamed, ReadEvicted: s.readEvicted, Full: s.full, Damaged: s.damaged})
+	store.SetHooks(persist.Hooks{Renamed: s.renamed, ReadEvicted: s.readEvicted, NextEvictedData: s.nextEvictedData, Full: s.full, Damaged: s.damaged})
 	adopting := s.anyAdoption(func(a adoption) bool { return !a.Done })
 	stranger := s.anyAdoption(func(a adoption) bool { return a.From == "" })
 	if s.drain != nil {
