@@ -1,6 +1,7 @@
 package fusefs
 
 import (
+	"syscall"
 	"unsafe"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
@@ -8,7 +9,7 @@ import (
 
 // header copies what the table of calls needs from a request.
 func (r *request) header() callHeader {
-	h := callHeader{unique: r.head.Unique, opcode: r.head.Opcode, caller: r.head.Caller, nodes: [2]uint64{r.head.NodeId}}
+	h := callHeader{unique: r.head.Unique, opcode: r.head.Opcode, thread: r.head.Pid, nodes: [2]uint64{r.head.NodeId}}
 	switch h.opcode {
 	case opRename, opRename2, opLink: // each starts with its other node
 		h.nodes[1] = (*fuse.LinkIn)(unsafe.Pointer(&r.head)).Oldnodeid
@@ -21,12 +22,12 @@ func (r *request) header() callHeader {
 }
 
 // waiters returns the processes that may be waiting for a call.
-func (l *loop) waiters(h callHeader) []fuse.Caller {
+func (l *loop) waiters(h callHeader) []uint32 {
 	if h.pageBytes == 0 {
-		return []fuse.Caller{h.caller}
+		return []uint32{h.thread}
 	}
 	if n := l.fs.nodes.get(h.nodes[0]); n != nil { // the call may have ended
-		return n.allPageUsers()
+		return n.allUsers()
 	}
 	return nil
 }
@@ -34,8 +35,10 @@ func (l *loop) waiters(h callHeader) []fuse.Caller {
 // abandon answers a call of a dying process in the worker's stead.
 func (l *loop) abandon(h callHeader) {
 	l.fs.counters.abandoned.Add(1)
-	if n := l.fs.nodes.get(h.nodes[0]); n != nil && (h.opcode == opWrite || h.opcode == opSetAttr || h.opcode == opFallocate) {
-		n.noteDeath()
+	if n := l.fs.nodes.get(h.nodes[0]); n != nil && h.pageBytes > 0 {
+		for _, o := range n.allOpens() {
+			o.checkMappers() // while the process is still there
+		}
 	}
 	r := new(request)
 	r.head.Unique, r.head.Opcode = h.unique, h.opcode
@@ -47,6 +50,20 @@ func (l *loop) abandon(h callHeader) {
 	// later fsync or close waits for it.
 	r.wrote.Size = h.pageBytes
 	l.report(l.send(r, r.frame(fuse.OK, bytesOf(&r.wrote))...))
+}
+
+// finish ends a call. One that was abandoned has changed a file behind the
+// kernel's back, and for a process that never went on.
+func (l *loop) finish(c *call) {
+	if c.orphan != nil && c.pageBytes == 0 && (c.opcode == opWrite || c.opcode == opSetAttr || c.opcode == opFallocate) {
+		if n := l.fs.nodes.get(c.nodes[0]); n != nil {
+			n.noteDeath()
+			if l.fs.dropAttributes(n); l.fs.writeback && n.lastTold().Type() == syscall.S_IFREG {
+				l.fs.nodes.retire(n) // the kernel would never take the new size
+			}
+		}
+	}
+	l.fs.calls.end(c)
 }
 
 // undo gives back what a reply would have handed to the kernel.

@@ -73,6 +73,8 @@ func (fs *filesystem) SetAttr(_ <-chan struct{}, in *fuse.SetAttrIn, out *fuse.A
 		out.SetTimeout(fs.tell(n, attr, whenever, &out.Attr))
 		if size, ok := in.GetSize(); ok && size == 0 {
 			n.noteEmptied()
+		} else if ok && !fs.writeback {
+			n.cached.grow(attr.Size)
 		}
 	}
 	return fs.status(err)

@@ -7,8 +7,6 @@ import (
 	"sync/atomic"
 	"syscall"
 	"time"
-
-	"github.com/hanwen/go-fuse/v2/fuse"
 )
 
 // Once a request has been read, the kernel waits for its answer through any
@@ -39,16 +37,26 @@ type call struct {
 type callHeader struct {
 	unique    uint64
 	opcode    uint32
-	caller    fuse.Caller
+	thread    uint32
 	nodes     [2]uint64 // the second is 0 but for a rename or a link
 	pageBytes uint32    // of a write from the page cache
 }
 
 // orphan is the work of an abandoned call.
 type orphan struct {
-	nodes   [2]uint64
-	changes bool
-	done    chan struct{}
+	callHeader
+	done chan struct{}
+}
+
+// follows reports whether a call must wait for an abandoned one on the same node.
+func (h callHeader) follows(earlier callHeader) bool {
+	switch {
+	case earlier.pageBytes > 0: // the kernel takes it for done
+		return h.changes() || h.opcode == opRead
+	case earlier.opcode == opSetLk || earlier.opcode == opSetLkw: // it may itself wait for pages to be written
+		return h.opcode == opFlush || h.opcode == opSetLk || h.opcode == opSetLkw
+	}
+	return h.changes() && earlier.changes()
 }
 
 func (h callHeader) changes() bool {
@@ -62,7 +70,7 @@ func (h callHeader) changes() bool {
 
 type callTable struct {
 	// waiters returns the processes that a call holds up.
-	waiters func(callHeader) []fuse.Caller
+	waiters func(callHeader) []uint32
 	// abandon answers the kernel.
 	abandon func(callHeader)
 
@@ -72,7 +80,7 @@ type callTable struct {
 	mu       sync.Mutex
 	calls    map[uint64]*call
 	orphans  []*orphan
-	dying    map[fuse.Caller]time.Time // since when
+	dying    map[uint32]time.Time // since when
 	watching bool
 	ended    bool
 	// An interrupt can overtake the request that another worker has just read.
@@ -96,10 +104,7 @@ func (t *callTable) begin(c *call) {
 	}
 	t.watch()
 	anyDying := len(t.dying) > 0
-	var earlier []*orphan
-	if c.changes() {
-		earlier = slices.DeleteFunc(t.orphansOn(c.nodes), func(o *orphan) bool { return !o.changes })
-	}
+	earlier := t.orphansBefore(c.callHeader)
 	t.mu.Unlock()
 
 	if anyDying && slices.ContainsFunc(t.waiters(c.callHeader), t.isOverdue) {
@@ -174,6 +179,18 @@ func (t *callTable) orphansOn(nodes [2]uint64) (found []*orphan) {
 	return found
 }
 
+func (t *callTable) orphansBefore(h callHeader) []*orphan {
+	return slices.DeleteFunc(t.orphansOn(h.nodes), func(o *orphan) bool { return !h.follows(o.callHeader) })
+}
+
+// awaitPages waits for the page writes to a node that the kernel takes for done.
+func (t *callTable) awaitPages(node uint64) {
+	t.mu.Lock()
+	earlier := t.orphansBefore(callHeader{opcode: opRead, nodes: [2]uint64{node}})
+	t.mu.Unlock()
+	awaitAll(earlier)
+}
+
 func awaitAll(orphans []*orphan) {
 	for _, o := range orphans {
 		<-o.done
@@ -234,11 +251,11 @@ func (t *callTable) tick() {
 	}
 }
 
-func (t *callTable) noteDying(process fuse.Caller, since time.Time) {
+func (t *callTable) noteDying(process uint32, since time.Time) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.dying == nil {
-		t.dying = map[fuse.Caller]time.Time{}
+		t.dying = map[uint32]time.Time{}
 	}
 	if known, ok := t.dying[process]; !ok || since.Before(known) {
 		t.dying[process] = since
@@ -246,7 +263,7 @@ func (t *callTable) noteDying(process fuse.Caller, since time.Time) {
 }
 
 // isOverdue looks again, since the number may be another process's by now.
-func (t *callTable) isOverdue(process fuse.Caller) bool {
+func (t *callTable) isOverdue(process uint32) bool {
 	t.mu.Lock()
 	since, known := t.dying[process]
 	t.mu.Unlock()
@@ -260,7 +277,7 @@ func (t *callTable) abandonIfWaiting(h callHeader) {
 		t.mu.Unlock()
 		return
 	}
-	c.orphan = &orphan{nodes: c.nodes, changes: c.changes(), done: make(chan struct{})}
+	c.orphan = &orphan{callHeader: h, done: make(chan struct{})}
 	t.orphans = append(t.orphans, c.orphan)
 	t.orphanCount.Add(1)
 	if c.cancel != nil {

@@ -46,8 +46,8 @@ func (fs *filesystem) writeAt(o *open, data []byte, offset int64) error {
 
 // writePages takes pages, which come through any open at all.
 func (fs *filesystem) writePages(o *open, data []byte, offset int64) error {
-	if o.node.paged.Load() {
-		o.node.checkPageUsers()
+	for _, other := range o.node.allOpens() {
+		other.checkMappers() // one that is exiting waits for this write, so it is still there
 	}
 	if err := fs.writeAt(o, data, offset); err != nil || fs.writeback {
 		return err
@@ -63,7 +63,7 @@ func (fs *filesystem) read(in *fuse.ReadIn, scratch []byte) (*engine.Loan, error
 	o := fs.opens.get(in.Fh)
 	if in.ReadFlags&fuse.READ_LOCKOWNER == 0 {
 		if o.node.paged.Store(true); o.file.Writable() {
-			o.node.notePageUser(in.Caller)
+			o.noteMapper(in.Pid)
 		}
 	}
 	return o.file.Lend(scratch[:in.Size], int64(in.Offset))

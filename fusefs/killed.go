@@ -4,8 +4,6 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
-
-	"github.com/hanwen/go-fuse/v2/fuse"
 )
 
 // writers follows the processes that write through one open, to tell a file
@@ -13,16 +11,19 @@ import (
 // is so if a process dies that has written since its last close, or if the last
 // process to close is killed. A child that merely inherited the file does not count.
 type writers struct {
-	latest atomic.Uint64 // spares most writes the mutex
+	latest       atomic.Uint64 // spares most writes the mutex
+	latestMapper atomic.Uint32
 
-	mu     sync.Mutex
-	owners []uint64 // the kernel's name for a process's descriptors
-	died   bool
+	mu      sync.Mutex
+	owners  []uint64 // the kernel's name for a process's descriptors
+	mappers []followed
+	died    bool
 }
 
 const (
-	maxWriters   = 1024 // that an open remembers
-	maxPageUsers = 256  // that a node remembers
+	maxWriters = 1024 // that an open remembers
+	maxMappers = 16
+	maxUsers   = 256 // that a node remembers
 )
 
 func (w *writers) noteWrite(owner uint64) {
@@ -36,7 +37,7 @@ func (w *writers) noteWrite(owner uint64) {
 }
 
 // remember adds to a list, and drops the oldest past a limit.
-func remember[T uint64 | fuse.Caller](list []T, item T, limit int) []T {
+func remember[T uint32 | uint64](list []T, item T, limit int) []T {
 	if slices.Contains(list, item) {
 		return list
 	}
@@ -69,34 +70,63 @@ func (n *node) noteDeath() {
 // noteEmptied starts afresh, since nothing is left of what the dead wrote.
 func (n *node) noteEmptied() {
 	for _, o := range n.allOpens() {
+		o.releaseMappers()
+		o.writers.latestMapper.Store(0)
 		o.writers.mu.Lock()
 		o.writers.died = false
 		o.writers.mu.Unlock()
 	}
 }
 
-// notePageUser remembers a process that may dirty the node's pages. The kernel
-// writes those back in nobody's name.
-func (n *node) notePageUser(thread fuse.Caller) {
-	if n.lastPageUser.Swap(thread.Pid) == thread.Pid {
+// noteMapper follows a process that reads pages through an open for writing, and
+// so may dirty them. It can close its descriptor long before it has finished.
+func (o *open) noteMapper(thread uint32) {
+	w := &o.writers
+	if w.latestMapper.Swap(thread) == thread {
 		return
 	}
-	if process := processOf(thread); process.Pid != 0 {
-		n.mu.Lock()
-		defer n.mu.Unlock()
-		n.pageUsers = remember(n.pageUsers, process, maxPageUsers)
+	pid := processOf(thread)
+	o.node.noteUser(pid)
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if pid != 0 && len(w.mappers) < maxMappers && !slices.ContainsFunc(w.mappers, func(p followed) bool { return p.pid == pid }) {
+		w.mappers = append(w.mappers, follow(pid))
 	}
 }
 
-func (n *node) allPageUsers() []fuse.Caller {
+func (o *open) hasMappers() bool { return o.writers.latestMapper.Load() != 0 }
+
+// checkMappers notices the death of a process that has a mapping and no descriptor.
+func (o *open) checkMappers() {
+	w := &o.writers
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if !w.died && slices.ContainsFunc(w.mappers, followed.wasKilled) {
+		w.died = true
+		o.file.SetKilled(true)
+	}
+}
+
+func (o *open) releaseMappers() {
+	w := &o.writers
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	for _, p := range w.mappers {
+		p.release()
+	}
+	w.mappers = nil
+}
+
+// noteUser remembers a process whose close or exit waits for the node's dirty
+// pages, whoever dirtied them. The kernel writes those in nobody's name.
+func (n *node) noteUser(pid uint32) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	return slices.Clone(n.pageUsers)
+	n.users = remember(n.users, pid, maxUsers)
 }
 
-// checkPageUsers notices the death of a process that has a mapping and no descriptor.
-func (n *node) checkPageUsers() {
-	if slices.ContainsFunc(n.allPageUsers(), func(user fuse.Caller) bool { return fateOf(user) == killed }) {
-		n.noteDeath()
-	}
+func (n *node) allUsers() []uint32 {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return slices.Clone(n.users)
 }

@@ -54,6 +54,7 @@ func (fs *filesystem) setLock(ctx context.Context, in *fuse.LkIn) fuse.Status {
 	o, lock := fs.opens.get(in.Fh), lockOf(in)
 	if lock.Type != vfs.Exclusive && (fs.writeback || o.node.paged.Load()) {
 		fs.dropPages(o.node) // the next holder must see them
+		fs.calls.awaitPages(o.node.id)
 	}
 	err := o.file.AwaitLock(lock, ctx.Done())
 	if err == nil && lock.Type != vfs.Unlocked {

@@ -176,7 +176,7 @@ func (l *loop) serve(r *request) error {
 	}
 	if r.call = (call{callHeader: r.header()}); r.head.Opcode != opForget && r.head.Opcode != opBatchForget {
 		l.fs.calls.begin(&r.call)
-		defer l.fs.calls.end(&r.call)
+		defer l.finish(&r.call)
 	}
 	switch {
 	case r.usesProbe():

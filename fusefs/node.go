@@ -15,9 +15,8 @@ import (
 type node struct {
 	id           uint64
 	handle       vfs.Handle
-	paged        atomic.Bool // the kernel has read pages of it
-	mappedWrites atomic.Bool // a mapping has written it since it was opened
-	lastPageUser atomic.Uint32
+	paged        atomic.Bool            // the kernel has read pages of it
+	mappedWrites atomic.Bool            // a mapping has written it since it was opened
 	target       atomic.Pointer[string] // of a short symbolic link
 	hidden       atomic.Pointer[hiddenName]
 
@@ -31,7 +30,7 @@ type node struct {
 	told      vfs.Attr // what the kernel was last told
 	freshness freshness
 	opens     []*open
-	pageUsers []fuse.Caller
+	users     []uint32 // since it was last closed
 
 	cached cachedFile
 }
@@ -180,8 +179,7 @@ func (n *node) removeOpen(o *open) bool {
 	if n.opens = slices.DeleteFunc(n.opens, func(other *open) bool { return other == o }); len(n.opens) > 0 {
 		return false
 	}
-	n.pageUsers = nil
-	n.lastPageUser.Store(0)
+	n.users = nil
 	n.mappedWrites.Store(false)
 	return true
 }

@@ -92,8 +92,11 @@ func accessOf(flags uint32) vfs.Access {
 // the file's pages. Unless the file is new, the caller shares node.cached.changing.
 func (fs *filesystem) admit(o *open, opener fuse.Caller, out *fuse.OpenOut) {
 	o.node.addOpen(o)
+	// A reader seldom waits for pages, so its thread will do.
 	if o.cached && o.file.Writable() {
-		o.node.notePageUser(opener)
+		o.node.noteUser(processOf(opener.Pid))
+	} else {
+		o.node.noteUser(opener.Pid)
 	}
 	out.Fh = fs.opens.add(o)
 	if !o.cached {
@@ -245,9 +248,9 @@ func (fs *filesystem) openExisting(in *fuse.CreateIn, name string) (o *open, ent
 // noteCloser looks at the process that closes a descriptor, before Flush can wait.
 func (fs *filesystem) noteCloser(in *fuse.FlushIn) {
 	if o := fs.opens.get(in.Fh); o.file.Writable() {
-		closer := fateOf(in.Caller)
+		closer := fateOf(in.Pid)
 		if o.noteClose(in.LockOwner, closer); closer == killed {
-			fs.calls.noteDying(in.Caller, time.Now())
+			fs.calls.noteDying(in.Pid, time.Now())
 		}
 	}
 }
@@ -266,9 +269,8 @@ func (fs *filesystem) Release(_ <-chan struct{}, in *fuse.ReleaseIn) {
 }
 
 func (fs *filesystem) close(o *open) {
-	if o.file.Writable() && o.node.paged.Load() {
-		o.node.checkPageUsers()
-	}
+	o.checkMappers()
+	o.releaseMappers()
 	flushErr := o.flush() // a mapping may have been written since close(2)
 	if err := cmp.Or(flushErr, o.file.Close()); err != nil {
 		fs.logger.Warn("a file was closed with an error", "inode", o.node.lastTold().Ino, "error", err)

@@ -1,13 +1,14 @@
 package fusefs
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"strconv"
 	"strings"
 	"syscall"
 
-	"github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sys/unix"
 )
 
 // fate is what /proc shows of a caller. One that cannot be seen counts as alive.
@@ -74,24 +75,25 @@ func (s procStatus) hasEnded() bool {
 	return s == "" || strings.HasPrefix(s.field("State"), "Z") && s.number("Threads", 10) <= 1
 }
 
-func fateOf(caller fuse.Caller) fate {
+func fateOf(thread uint32) fate {
 	// An exiting thread has lost its memory. That must be seen first: to read stat
 	// waits for an exec, which may itself be waiting for this mount to close a file.
-	if !strings.HasPrefix(readProc(caller.Pid, "statm"), "0 ") {
+	if !strings.HasPrefix(readProc(thread, "statm"), "0 ") {
 		return alive
 	}
 	const flagsField, exitCodeField, firstAfterName = 9, 52, 3
 	const exiting, signalled = 0x4, 0x400
-	stat := readProc(caller.Pid, "stat")
+	stat := readProc(thread, "stat")
 	fields := strings.Fields(stat[strings.LastIndexByte(stat, ')')+1:])
 	if len(fields) <= exitCodeField-firstAfterName {
 		return alive
 	}
 	flags, _ := strconv.ParseUint(fields[flagsField-firstAfterName], 10, 32) // the kernel wrote them
 	code, _ := strconv.ParseUint(fields[exitCodeField-firstAfterName], 10, 32)
-	// Another user's exit code reads as 0. The flag errs the safe way: it is also
-	// set on threads that a sibling's exit has ended.
-	hidden := os.Geteuid() != 0 && os.Geteuid() != int(caller.Uid)
+	// Without the right to inspect a process, its exit code reads as 0. The flag
+	// errs the safe way: it is also set on threads that a sibling's exit has ended.
+	_, err := os.Readlink(fmt.Sprintf("/proc/%d/cwd", thread))
+	hidden := errors.Is(err, os.ErrPermission)
 	switch {
 	case flags&exiting == 0:
 		return alive
@@ -103,13 +105,33 @@ func fateOf(caller fuse.Caller) fate {
 	return finished
 }
 
-// isDying reports whether a signal has killed the caller, and it has yet to end.
-func isDying(caller fuse.Caller) bool {
-	status, fate := statusOf(caller.Pid), fateOf(caller)
+// isDying reports whether a signal has killed a thread, and it has yet to end.
+func isDying(thread uint32) bool {
+	status, fate := statusOf(thread), fateOf(thread)
 	return !status.hasEnded() && (fate == killed || fate == alive && status.hasFatalSignal())
 }
 
 // processOf returns the process of a thread, which outlasts it.
-func processOf(thread fuse.Caller) fuse.Caller {
-	return fuse.Caller{Owner: thread.Owner, Pid: uint32(statusOf(thread.Pid).number("Tgid", 10))}
+func processOf(thread uint32) uint32 { return uint32(statusOf(thread).number("Tgid", 10)) }
+
+// followed is a process whose end can be asked about later.
+type followed struct {
+	pid   uint32
+	pidfd int // -1 if the kernel gives none
 }
+
+func follow(pid uint32) followed {
+	pidfd, _ := unix.PidfdOpen(int(pid), 0) // then only /proc can tell
+	return followed{pid, pidfd}
+}
+
+// wasKilled knows of a process that has been reaped only from Linux 6.15 on.
+func (p followed) wasKilled() bool {
+	if fateOf(p.pid) == killed {
+		return true
+	}
+	info := unix.PidfdInfo{Mask: unix.PIDFD_INFO_EXIT}
+	return unix.IoctlPidfdInfo(p.pidfd, &info) == nil && info.Mask&unix.PIDFD_INFO_EXIT != 0 && syscall.WaitStatus(info.Exit_code).Signaled()
+}
+
+func (p followed) release() { _ = unix.Close(p.pidfd) } // it carried nothing

@@ -82,7 +82,8 @@ func (fs *filesystem) revalidate(n *node, attr vfs.Attr, asked moment, unopened 
 		return nil
 	}
 	fs.dropAttributes(n)
-	if fs.writeback || attr.Size <= n.cached.size.Load() {
+	// To store a byte could undo a mapping's write to it.
+	if fs.writeback || attr.Size <= n.cached.size.Load() || n.hasOpen((*open).hasMappers) {
 		return nil
 	}
 	return fs.revealGrowth(n, attr.Size, unopened)

@@ -92,6 +92,8 @@ func (s *Store) readEvicted(origin, into []byte, offset int64) error {
 // for it. A stock NFS client asks again after 5 s.
 const recallMemory = 10 * time.Second
 
+var errRecalling = fmt.Errorf("%w: the file is being fetched from the drain", vfs.ErrLater)
+
 // recall is one under way in the background, or one that has failed.
 type recall struct {
 	failure error
@@ -109,7 +111,7 @@ func (t *txn) resident(n *inode) error {
 	s := t.Store
 	if last, known := s.recalls[n]; known && !last.stale() {
 		if last.failure == nil {
-			return vfs.ErrLater
+			return errRecalling
 		}
 		delete(s.recalls, n)
 		return last.failure
@@ -125,7 +127,7 @@ func (t *txn) resident(n *inode) error {
 			delete(s.recalls, n)
 		}
 	})
-	return vfs.ErrLater
+	return errRecalling
 }
 
 // Recall brings an evicted file's data back. If it fails, the next one goes on

@@ -130,11 +130,11 @@ func (e Export) withRoom(wantBytes int64, attempt func() (result, error)) (resul
 			return res, err
 		}
 		if coming {
-			return result{}, vfs.ErrLater
+			return result{}, fmt.Errorf("%w: it is making room", vfs.ErrLater)
 		}
 	}
 	if s.graceLasts() { // which keeps deleted files
-		return result{}, vfs.ErrLater
+		return result{}, fmt.Errorf("%w: it has no room until its grace period ends", vfs.ErrLater)
 	}
 	return s.refuse(e.request, short)
 }

@@ -114,6 +114,7 @@ func TestACommitThatWaitsTellsADeathFromAClose(t *testing.T) {
 		"abort":              {write + "proceed(); os.abort()", false},
 		"a handler exits":    {write + "proceed(); os._exit(143)", false},
 		"a child dies":       {"fd = create(args[0]); proceed()\nif os.fork() == 0: os.write(fd, b'x'); " + die + "os.wait(); os.close(fd)", false},
+		"a synced mapping":   {"at = mapped(args[0], 8192); ctypes.memset(at, 1, 100); ctypes.CDLL(None).msync(ctypes.c_void_p(at), ctypes.c_size_t(8192), 4); proceed(); " + die, false},
 		"only a mapping":     {"ctypes.memset(mapped(args[0], 8192), 1, 100); proceed(); " + die, false},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -154,7 +155,7 @@ func TestAJobCanBeKilledWhateverTheServerDoes(t *testing.T) {
 		"list":        "proceed(); os.listdir('.')",
 		"df":          "proceed(); os.statvfs('.')",
 		"mapping":     "at = mapped('f', 32 << 20); ctypes.memset(at, 7, 32 << 20); proceed(); os.stat('g')",
-		"many closes": "fds = [create(f'f{i}') for i in range(300)]; proceed()\nfor fd in fds: os.write(fd, b'kept')\nos.stat('g')",
+		"many closes": "fds = [create(f'f{i}') for i in range(300)]\ndef fill(): [os.pwrite(fd, b'kept', 0) for fd in fds]\nfill(); proceed(); fill(); os.stat('g')",
 		"after a handled signal": "signal.signal(signal.SIGALRM, print); " + open +
 			"proceed(); signal.setitimer(signal.ITIMER_REAL, 0.01); os.write(fd, b'x'); os.fsync(fd)",
 	}
@@ -213,5 +214,56 @@ func TestTheRenameOfAKilledJobNeverHappensLate(t *testing.T) {
 	awaitReleases(t, mount)
 	if _, err := os.Stat(mount.Path("done")); !errors.Is(err, os.ErrNotExist) || !exists(mount.Path("tmp/f")) {
 		t.Errorf("the directory was renamed: %v", err)
+	}
+}
+
+// killInStall kills a job in the call that it makes once the server has stopped.
+func killInStall(t *testing.T, server *rig.Server, mount *rig.Mounted, job *rig.Process) {
+	t.Helper()
+	server.Pause()
+	job.Signal(syscall.SIGUSR1)
+	rig.Eventually(t, "the job waits", func() bool { return statsOf(t, mount.Dir)["fuse_waiting_requests"].Value > 0 })
+	job.Kill()
+	server.Signal(syscall.SIGCONT)
+	rig.Eventually(t, "its requests end", func() bool { return statsOf(t, mount.Dir)["fuse_unfinished_requests"].Value == 0 })
+}
+
+func TestTheLastCallOfAKilledJobLeavesTheFileSound(t *testing.T) {
+	for mode, flags := range map[string][]string{"direct": nil, "writeback": {"--writeback"}} {
+		t.Run(mode, func(t *testing.T) {
+			server := rig.Serve(t, rig.ServerOptions{Args: []string{"--lease", "5m"}})
+			mount := rig.Mount(t, append(flags, "--server", server.URL("tcp"))...)
+			for name, size := range map[string]int{"emptied": 0, "cut": 10} {
+				putFile(t, mount.Path(name, "tmp/f"), make([]byte, 10000))
+				rig.Must(t, "crfs", "policy", "--commit-on-rename", "step-*", mount.Path(name))
+				killInStall(t, server, mount, python(t, fmt.Sprintf("fd = create(args[0]); proceed(); os.ftruncate(fd, %d)", size), mount.Path(name, "tmp/f")))
+				awaitReleases(t, mount)
+				expectFile(t, mount.Path(name, "tmp/f"), make([]byte, size))
+				check(t, os.Rename(mount.Path(name, "tmp"), mount.Path(name, "step-1")))
+				expectStatus(t, cmdline.NoCheckpoint, "", "latest", mount.Path(name))
+			}
+
+			// Its lock, and its exit, each wait for another process's dirty page.
+			mapper := python(t, "ctypes.memset(mapped(args[0], 4096), 120, 4096); proceed()", mount.Path("mapped"))
+			killInStall(t, server, mount, python(t, "fd = os.open(args[0], os.O_RDONLY); proceed(); fcntl.flock(fd, fcntl.LOCK_EX)", mount.Path("mapped")))
+			mapper.Signal(syscall.SIGUSR1)
+			expectEqual(t, "the mapper's status", mapper.Wait().Code, 0)
+			expectFile(t, mount.Path("mapped"), []byte(strings.Repeat("x", 4096)))
+		})
+	}
+}
+
+func TestACommitThatWaitsForItsServerRefusesADeathMeanwhile(t *testing.T) {
+	server := rig.Serve(t, rig.ServerOptions{Args: []string{"--lease", "5m"}})
+	mount := rig.Mount(t, "--server", server.URL("tcp"))
+	check(t, os.Mkdir(mount.Path("step-1"), 0o755))
+	writer := python(t, "os.write(create(args[0]), b'x'); proceed()", mount.Path("step-1/f"))
+	server.Pause()
+	commit := rig.Launch{}.Start(t, "crfs", "commit", "--timeout=2m", "--wait=2m", mount.Path("step-1"))
+	statsOf(t, mount.Dir) // it takes a second to give up on the server
+	writer.Kill()
+	server.Signal(syscall.SIGCONT)
+	if result := commit.Wait(); result.Code != int(cmdline.Damaged) || !strings.Contains(result.Stderr, "killed") {
+		t.Errorf("the commit gave %+v", result)
 	}
 }

@@ -63,7 +63,7 @@ func action(work func(*task) error) cli.ActionFunc {
 			return cmdline.Usage(errors.New("--timeout cannot be negative; 0 is no limit"))
 		}
 		t := &task{Context: c, operands: operands}
-		t.catalog = catalog.Catalog{Call: t.call, Progress: showProgress}
+		t.catalog = catalog.Catalog{Call: t.call, Progress: showProgress, Began: time.Now()}
 		if err = t.locate(); err == nil {
 			if err = work(t); err != nil {
 				err = fmt.Errorf("%s %s: %w", c.Command.Name, printable(operands[0]), err)

@@ -29,6 +29,8 @@ type Catalog struct {
 	Call func(ctx context.Context, dir, copyPath string, request vfs.CheckpointRequest) (vfs.CheckpointReply, error)
 	// Progress, if set, is told how a long task is getting on.
 	Progress func(task string, doneBytes, totalBytes int64)
+	// Began, if set, is when the command began, which may have waited since.
+	Began time.Time
 }
 
 func (c Catalog) report(task string, doneBytes, totalBytes int64) {
@@ -74,12 +76,12 @@ func (c Catalog) Examine(ctx context.Context, dir string) (vfs.Checkpoint, error
 // Commit seals dir. It gives files that are still open patience to close, and then
 // fails if their writers have died instead.
 func (c Catalog) Commit(ctx context.Context, dir string, patience time.Duration) (committed vfs.Checkpoint, err error) {
-	deadline := time.Now().Add(patience)
+	began := time.Now()
 	request := vfs.CheckpointRequest{Op: vfs.OpCommit, Sizes: true, Ticket: rand.Uint64() | 1}
 	err = poll(ctx, func() (bool, error) {
+		request.Cookie = uint64(time.Since(cmp.Or(c.Began, began)))
 		committed, err = c.one(ctx, dir, "", request)
-		request.Cookie = 1
-		if errors.Is(err, vfs.ErrStillOpen) && time.Now().Before(deadline) {
+		if errors.Is(err, vfs.ErrStillOpen) && time.Since(began) < patience {
 			c.report("waiting for files to be closed", 0, 0)
 			return false, nil
 		}

@@ -68,18 +68,16 @@ type wait struct {
 // its writers does not take their deaths for the end of their work.
 func (s *Service) commitAsked(fs persist.Export, who vfs.Cred, request vfs.CheckpointRequest) error {
 	key, since := waiter{request.Dir, request.Ticket}, noDeath
-	w, known := s.waits.Get(key)
-	switch {
-	case known && (key.ticket != 0 || time.Since(w.lastTry) < triesApart):
-		since = w.since
-	case request.Cookie != 0: // it began to wait before this server started
-		since, w.since = anyDeath, anyDeath
-	default:
-		w.since = vfs.Time(time.Now().UnixNano())
+	began := vfs.Time(time.Now().Add(-time.Duration(request.Cookie)).UnixNano())
+	if w, known := s.waits.Get(key); known && (key.ticket != 0 || time.Since(w.lastTry) < triesApart) {
+		began = min(began, w.since)
+		since = began
+	} else if request.Cookie != 0 { // it may have waited for its own mount, or for another server
+		since = began
 	}
 	err := s.commit(fs, who, request.Dir, since)
 	if errors.Is(err, vfs.ErrStillOpen) {
-		s.waits.Add(key, wait{w.since, time.Now()})
+		s.waits.Add(key, wait{began, time.Now()})
 	} else if since != noDeath && errors.Is(err, vfs.ErrNotWhole) {
 		s.noteRefusal(fs.In(persist.Request{}), request.Dir, "a commit that waited for its writers failed: "+err.Error())
 	}

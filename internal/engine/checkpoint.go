@@ -7,6 +7,7 @@ import (
 	"path"
 	"strings"
 	"syscall"
+	"time"
 
 	"github.com/crfs/crfs/internal/crfsproto"
 	"github.com/crfs/crfs/internal/vfs"
@@ -15,6 +16,7 @@ import (
 // Checkpoint makes a request of the directory at a path. A request that copies
 // it also takes the path of the copy.
 func (e *Engine) Checkpoint(ctx context.Context, who vfs.Cred, dirPath, copyPath string, request vfs.CheckpointRequest) (vfs.CheckpointReply, error) {
+	began := time.Now()
 	source, able := e.source.(vfs.Checkpointer)
 	if !able {
 		return vfs.CheckpointReply{}, crfsproto.Errorf(syscall.EOPNOTSUPP, "a directory or another NFS server has no checkpoints; mount a crfsd or a --store")
@@ -45,6 +47,9 @@ func (e *Engine) Checkpoint(ctx context.Context, who vfs.Cred, dirPath, copyPath
 	// The lookups may have waited out an outage, and the caller given up meanwhile.
 	if ctx.Err() != nil {
 		return vfs.CheckpointReply{}, context.Cause(ctx)
+	}
+	if request.Op == vfs.OpCommit {
+		request.Cookie += uint64(time.Since(began))
 	}
 	return source.Checkpoint(who, request)
 }

@@ -299,6 +299,10 @@ func (f *File) Close() error {
 	if f.Writable() {
 		flushErr = f.flush()
 	}
+	end := func() {}
+	if f.killed { // its mark must not land on a file that another open has just emptied
+		end = n.beginExclusive()
+	}
 	outcome := vfs.Complete
 	if f.torn {
 		outcome = vfs.Incomplete
@@ -312,6 +316,7 @@ func (f *File) Close() error {
 	closeErr := f.source.Close(outcome)
 
 	n.mu.Lock()
+	end()
 	at := slices.Index(n.opens, f)
 	n.opens = slices.Delete(n.opens, at, at+1)
 	n.changed.Broadcast()

@@ -92,6 +92,18 @@ func (n *inode) unlocked(slow func()) {
 // later one, and takes the file's size from its answer. The caller holds the
 // mutex.
 func (n *inode) alone(call func() (vfs.Attr, error)) (attr vfs.Attr, err error) {
+	defer n.beginExclusive()()
+	n.unlocked(func() { attr, err = call() })
+	n.size, n.sizeKnown = attr.Size, err == nil
+	if err == nil {
+		n.privileged, n.ownMtime = privileged(attr), attr.Mtime
+	}
+	n.dropReadAhead()
+	return attr, err
+}
+
+// beginExclusive waits for every earlier write and change, and keeps later ones out until end.
+func (n *inode) beginExclusive() (end func()) {
 	for n.exclusive {
 		n.changed.Wait()
 	}
@@ -100,15 +112,10 @@ func (n *inode) alone(call func() (vfs.Attr, error)) (attr vfs.Attr, err error) 
 		n.changed.Wait()
 	}
 	n.drain()
-	n.unlocked(func() { attr, err = call() })
-	n.size, n.sizeKnown = attr.Size, err == nil
-	if err == nil {
-		n.privileged, n.ownMtime = privileged(attr), attr.Mtime
+	return func() {
+		n.exclusive = false
+		n.changed.Broadcast()
 	}
-	n.dropReadAhead()
-	n.exclusive = false
-	n.changed.Broadcast()
-	return attr, err
 }
 
 // forgetRemoteState drops all that another node may have made stale.

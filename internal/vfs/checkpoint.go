@@ -54,7 +54,7 @@ type CheckpointRequest struct {
 	Sizes  bool   // count the files and bytes of what is described
 	Cookie uint64 // resumes a listing, or the manifest of a finished verification
 	// Ticket names a verification, or is the same in all the tries of one commit.
-	// Those after the first also have a Cookie of 1.
+	// Their Cookie is the nanoseconds since that commit began.
 	Ticket uint64
 	Policy Policy
 }
