@@ -33,7 +33,9 @@ func Run(app *cli.App, args []string) int {
 	}
 	args, err := flagsFirst(app, args)
 	if err == nil {
-		err = app.RunContext(context.Background(), args)
+		logs := new(repeats)
+		err = app.RunContext(context.WithValue(context.Background(), repeatsKey{}, logs), args)
+		logs.close()
 	}
 	if _, fromLibrary := err.(cli.ExitCoder); fromLibrary { //nolint:errorlint // only the library's come unwrapped
 		err = usageError(app.Name, err)
@@ -135,15 +137,17 @@ func LogFlags() []cli.Flag {
 	}
 }
 
-// Logger returns a logger that writes to standard error.
+// Logger returns a logger that writes to standard error, and summarises repeats.
+// The command must be under Run.
 func Logger(c *cli.Context) (*slog.Logger, error) {
 	var level slog.Level
 	if level.UnmarshalText([]byte(c.String("log-level"))) != nil {
 		return nil, Usage(fmt.Errorf("%q is not a log level; use debug, info, warn or error", c.String("log-level")))
 	}
 	options := &slog.HandlerOptions{Level: level}
+	var handler slog.Handler = slog.NewTextHandler(os.Stderr, options)
 	if c.Bool("log-json") {
-		return slog.New(slog.NewJSONHandler(os.Stderr, options)), nil
+		handler = slog.NewJSONHandler(os.Stderr, options)
 	}
-	return slog.New(slog.NewTextHandler(os.Stderr, options)), nil
+	return slog.New(summariser{Handler: handler, repeats: c.Context.Value(repeatsKey{}).(*repeats)}), nil
 }
