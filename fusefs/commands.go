@@ -1,11 +1,17 @@
 package fusefs
 
 import (
+	"fmt"
+	"path"
+	"strings"
 	"sync/atomic"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sys/unix"
 
 	"github.com/crfs/crfs/internal/control"
+	"github.com/crfs/crfs/internal/engine"
+	"github.com/crfs/crfs/internal/vfs"
 )
 
 type commandServer = atomic.Pointer[control.Server]
@@ -14,6 +20,31 @@ type commandServer = atomic.Pointer[control.Server]
 // listening. It is for that program alone.
 func (s *Server) Carry(commands *control.Server) { s.fs.commands.Store(commands) }
 
+// origin gives no groups to a process that cannot be seen. No check by the
+// kernel stands behind a command, so they must not be guessed.
 func (fs *filesystem) origin(in *fuse.InHeader) control.Origin {
-	return control.Origin{UID: in.Uid, GID: in.Gid, PID: in.Pid, Entry: fs.handle(in.NodeId)}
+	return control.Origin{UID: in.Uid, Entry: fs.handle(in.NodeId), Cred: func() vfs.Cred {
+		who, status := vfs.Cred{UID: in.Uid, GID: in.Gid}, statusOf(in.Pid)
+		// The last is the user for files. Another means that /proc numbers processes otherwise.
+		if strings.HasSuffix(status.field("Uid"), fmt.Sprint("\t", in.Uid)) {
+			who.Groups = status.groups()
+		}
+		return who
+	}}
+}
+
+// PathOf returns where a file was last found, without asking the source, or
+// else its inode number. It is for the crfs program alone.
+func (s *Server) PathOf(file engine.WaitingFile) string {
+	t := s.fs.nodes
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	// What is remembered of renamed directories can form a loop.
+	for n, below := t.byHandle[file.Handle], ""; n != nil && len(below) < unix.PathMax; n = t.byID[n.parent] {
+		if n.id == fuse.FUSE_ROOT_ID {
+			return path.Join(s.mountpoint, below)
+		}
+		below = n.name + "/" + below
+	}
+	return fmt.Sprint("inode ", file.Ino)
 }

@@ -1,13 +1,6 @@
 package control
 
-import (
-	"fmt"
-	"os"
-	"strconv"
-	"strings"
-
-	"github.com/crfs/crfs/internal/vfs"
-)
+import "github.com/crfs/crfs/internal/vfs"
 
 // Caller is who made a call, and from where.
 type Caller struct {
@@ -19,32 +12,10 @@ type Caller struct {
 	writable bool // Entry is on a mount that allows changes
 }
 
-// Origin is what the kernel says of a request on a mount. It numbers users and
-// processes as the mount's process does.
+// Origin is what the kernel says of a request on a mount. It numbers users as
+// the mount's process does.
 type Origin struct {
-	UID, GID, PID uint32
-	Entry         vfs.Handle
-}
-
-// cred adds the groups, which FUSE leaves out. A process that cannot be seen
-// has none: no kernel check stands behind a command, so they must not be guessed.
-func (o Origin) cred() vfs.Cred {
-	who := vfs.Cred{UID: o.UID, GID: o.GID}
-	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", o.PID))
-	const fsuid = 3
-	if uids := idsIn(string(status), "Uid"); err == nil && len(uids) > fsuid && uids[fsuid] == o.UID {
-		who.Groups = idsIn(string(status), "Groups")
-	}
-	return who
-}
-
-func idsIn(status, key string) (ids []uint32) {
-	_, rest, _ := strings.Cut(status, "\n"+key+":")
-	line, _, _ := strings.Cut(rest, "\n")
-	for field := range strings.FieldsSeq(line) {
-		if id, err := strconv.ParseUint(field, 10, 32); err == nil {
-			ids = append(ids, uint32(id))
-		}
-	}
-	return ids
+	UID   uint32
+	Entry vfs.Handle
+	Cred  func() vfs.Cred // costly, and good only while the request lasts
 }

@@ -63,7 +63,7 @@ func (s *Server) GetXattr(from Origin, name string, into []byte) (int, syscall.E
 	case step != stepReceive || len(into) == 0:
 		return 0, syscall.EINVAL
 	case call.hangUp == nil:
-		s.start(key, call, Caller{from.cred(), &from.Entry, call.writable})
+		s.start(key, call, Caller{from.Cred(), &from.Entry, call.writable})
 	}
 	if call.reply == nil {
 		return 0, syscall.EAGAIN

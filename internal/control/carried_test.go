@@ -17,7 +17,7 @@ import (
 
 var (
 	anyRoute = Command[bool, string]{Name: "any", ReadOnly: func(reads bool) bool { return reads }}
-	someone  = Origin{UID: 7}
+	someone  = Origin{UID: 7, Cred: func() vfs.Cred { return vfs.Cred{UID: 7} }}
 )
 
 // carrier has no socket, and runs both commands with serve.
