@@ -105,7 +105,7 @@ func (r statsReport) table() string {
 	var rows [][]string
 	for _, sample := range monitor.Flatten(r.Stats) {
 		name := strings.TrimSuffix(sample.Name, "_total")
-		value := sample.Text
+		value := printable(sample.Text)
 		if sample.Value != 0 {
 			value = quantity(name, sample.Value)
 		}

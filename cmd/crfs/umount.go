@@ -1,10 +1,16 @@
 package main
 
 import (
+	"fmt"
+	"os"
+	"time"
+
 	"github.com/urfave/cli/v2"
+	"golang.org/x/time/rate"
 
 	"github.com/crfs/crfs/internal/cmdline"
 	"github.com/crfs/crfs/internal/mounter"
+	"github.com/crfs/crfs/internal/size"
 )
 
 func umountCommand() *cli.Command {
@@ -13,7 +19,8 @@ func umountCommand() *cli.Command {
 		Usage:     "make every write durable, then unmount",
 		ArgsUsage: "MOUNTPOINT",
 		Description: `Leaves the mount in place if it is busy (exit code 6), or if buffered writes
-cannot be made durable. Clears a mount whose process has died.
+cannot be made durable. While it waits for them it says which, and why; it can
+be interrupted, or overtaken by --force. Clears a mount whose process has died.
 
 Example:
   crfs umount /ckpt`,
@@ -25,7 +32,28 @@ Example:
 			if err != nil {
 				return err
 			}
-			return mounter.Unmount(c.Context, operands[0], c.Bool("force"))
+			// Say it again when it changes, but do not flood a log.
+			var last string
+			pace := rate.Sometimes{First: 2, Interval: 5 * time.Second}
+			return mounter.Unmount(c.Context, operands[0], c.Bool("force"), func(waiting mounter.Waiting) {
+				if text := describeWait(waiting); text != last {
+					pace.Do(func() { last = text; fmt.Fprint(os.Stderr, text) })
+				}
+			})
 		},
 	}
+}
+
+func describeWait(waiting mounter.Waiting) string {
+	if waiting.Unmounted {
+		return "crfs: unmounted; waiting for the mount's process to end; 'crfs umount --force' ends it\n"
+	}
+	text := "crfs: waiting for writes to become durable; 'crfs umount --force' gives them up\n"
+	for _, file := range waiting.Oldest {
+		text += fmt.Sprintf("  %s: %s: %s\n", printable(file.Path), size.Bytes(file.Bytes), printable(file.Reason))
+	}
+	if waiting.OtherFiles > 0 {
+		text += fmt.Sprintf("  and %d more: %s\n", waiting.OtherFiles, size.Bytes(waiting.OtherBytes))
+	}
+	return text
 }

@@ -34,6 +34,11 @@ type Mount struct {
 // Root returns the directory of the filesystem that is at the mount point.
 func (m Mount) Root() string { return m.root }
 
+// AbortFile returns the file that fails all of the mount's requests when written.
+func (m Mount) AbortFile() string {
+	return "/sys/fs/fuse/connections/" + strings.TrimPrefix(m.device, "0:") + "/abort"
+}
+
 // Place is a path within a mount.
 type Place struct {
 	Mount Mount

@@ -39,8 +39,11 @@ type process struct {
 	fuse    *fusefs.Server
 
 	unmounting sync.Mutex
-	abandoned  chan struct{} // holds a token once the mount has been forced off
-	ended      chan struct{} // closed when result is set
+	freed      chan struct{}   // holds a token once the mount point is free
+	forced     context.Context // ends once the mount is to be forced off
+	force      context.CancelFunc
+	ended      chan struct{} // closed when the rest are set
+	wasForced  bool
 	result     error
 }
 
@@ -50,10 +53,9 @@ func Run(ctx context.Context, config Config, ready func() error) error {
 	if err != nil {
 		return err
 	}
-	p := &process{
-		dir: dir, log: config.Client.Logger.With("mount", dir), started: time.Now(),
-		abandoned: make(chan struct{}, 1), ended: make(chan struct{}),
-	}
+	p := &process{dir: dir, log: config.Client.Logger.With("mount", dir), started: time.Now(), freed: make(chan struct{}, 1), ended: make(chan struct{})}
+	p.forced, p.force = context.WithCancel(context.Background())
+	defer p.force()
 	var endpoint *monitor.Endpoint
 	if config.Metrics != "" {
 		if endpoint, err = monitor.Listen(config.Metrics); err != nil {
@@ -85,8 +87,15 @@ func Run(ctx context.Context, config Config, ready func() error) error {
 		return errors.Join(err, commands.Close(), p.fuse.Unmount(), p.source.discard())
 	}
 	go p.obey(signals)
-	p.result = p.serve()
-	close(p.ended)
+	go func() { p.result = p.serve(); close(p.ended) }()
+	select {
+	case <-p.ended:
+	case <-p.freed:
+		if err := p.awaitEndOrForce(); err != nil {
+			p.log.Warn("only a signal can now force this process to end", "error", err)
+			<-p.ended
+		}
+	}
 	return errors.Join(p.result, commands.Close())
 }
 
@@ -98,6 +107,7 @@ func (p *process) listenForCommands(allowOthers bool) (*control.Server, error) {
 	p.mount = place.Mount
 	commands := control.NewServer(allowOthers)
 	unmountCommand.Handle(commands, p.unmountFor)
+	waitingCommand.Handle(commands, p.waitingFor)
 	checkpointCommand.HandleCaller(commands, p.checkpoint)
 	statsCommand.Handle(commands, func(ctx context.Context, _ vfs.Cred, _ bool) (Stats, error) { return p.stats(ctx), nil })
 	if err := commands.Listen(place.Mount, p.fuse.Mounted); err != nil {
@@ -109,21 +119,26 @@ func (p *process) listenForCommands(allowOthers bool) (*control.Server, error) {
 
 // serve waits for the mount to end, and closes what lay beneath it.
 func (p *process) serve() error {
-	unmounted := make(chan struct{})
-	go func() { p.fuse.Wait(); close(unmounted) }()
+	closed := make(chan error, 1)
+	go func() {
+		if p.fuse.Wait(); p.forced.Err() == nil {
+			closed <- p.source.close()
+		}
+	}()
 	select {
-	case <-unmounted:
-	case <-p.abandoned:
+	case err := <-closed:
+		if err != nil {
+			return fmt.Errorf("%s is unmounted, but did not close cleanly: %w", p.dir, err)
+		}
+		p.log.Info("unmounted")
+		return nil
+	case <-p.forced.Done():
 		// Requests may be running, so nothing can be closed. To a store or a
 		// server this is a crash, which loses nothing that was acknowledged.
 		p.log.Warn("forced off; writes that were not synced or closed may be lost")
-		return nil
+		p.wasForced = true
+		return forceOff(p.mount, p.fuse.Mounted)
 	}
-	if err := p.source.close(); err != nil {
-		return fmt.Errorf("%s is unmounted, but did not close cleanly: %w", p.dir, err)
-	}
-	p.log.Info("unmounted")
-	return nil
 }
 
 // obey unmounts at the first signal. A job that got the same signal may be
@@ -131,15 +146,10 @@ func (p *process) serve() error {
 // until a second signal.
 func (p *process) obey(signals <-chan os.Signal) {
 	<-signals
-	go func() {
-		<-signals
-		if err := p.forceOff(); err != nil {
-			p.log.Error("cannot force the mount off", "error", err)
-		}
-	}()
+	go func() { <-signals; p.force() }()
 	for reported := ""; ; {
-		err := p.unmount()
-		if err == nil {
+		err := p.unmount(p.forced)
+		if err == nil || p.forced.Err() != nil {
 			return
 		}
 		if err.Error() != reported {

@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -19,10 +20,12 @@ import (
 // prepareMountPoint clears a dead mount from path, and returns its real name.
 func prepareMountPoint(ctx context.Context, path string, log *slog.Logger) (string, error) {
 	if place, err := control.Locate(path); err == nil && place.IsMountPoint() {
-		if _, err := StatsOf(ctx, place.Mount); err == nil || !isDead(place.Mount.Dir) {
+		asking, cancel := context.WithTimeout(ctx, silenceTimeout)
+		defer cancel()
+		if _, err := StatsOf(asking, place.Mount); err == nil || !isDead(place.Mount.Dir) {
 			return "", fmt.Errorf("%s is mounted already, from %s; run 'crfs umount' on it first: %w", path, place.Mount.Source, unix.EBUSY)
 		}
-		if err := detach(place.Mount.Dir); err != nil {
+		if err := detach(place.Mount.Dir, 0); err != nil {
 			return "", err
 		}
 		log.Info("cleared a mount whose process had died", "mount", place.Mount.Dir)
@@ -48,13 +51,26 @@ func realPath(path string) (string, error) {
 
 // isDead reports whether the kernel has lost the process of the mount at dir.
 func isDead(dir string) bool {
-	err := unix.Statfs(dir, &unix.Statfs_t{})
-	return errors.Is(err, unix.ENOTCONN) || errors.Is(err, unix.ECONNABORTED)
+	answer := make(chan error, 1)
+	go func() { answer <- unix.Statfs(dir, &unix.Statfs_t{}) }()
+	select {
+	case err := <-answer:
+		return errors.Is(err, unix.ENOTCONN) || errors.Is(err, unix.ECONNABORTED)
+	case <-time.After(silenceTimeout): // only a process can keep it waiting
+		return false
+	}
+}
+
+// isInPlace reports whether a mount's point still leads to it. After a lazy
+// unmount it may lead to another.
+func isInPlace(mount control.Mount) bool {
+	place, err := control.Locate(mount.Dir)
+	return err == nil && place.Mount == mount
 }
 
 // detach takes a mount out of the tree, whoever is using it.
-func detach(dir string) error {
-	err := unix.Unmount(dir, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW)
+func detach(dir string, flags int) error {
+	err := unix.Unmount(dir, flags|unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW)
 	if errors.Is(err, unix.EPERM) {
 		var output []byte
 		if output, err = exec.Command("fusermount3", "-u", "-z", "--", dir).CombinedOutput(); err != nil {
