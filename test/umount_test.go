@@ -115,8 +115,7 @@ func TestAWaitOnAFailingDrainIsVisibleFromEveryMount(t *testing.T) {
 			strings.Contains(statsOf(t, idle.Dir)["problem"].Text, "the drain fails")
 	})
 	plain := rig.Launch{}.Start(t, "crfs", "umount", mount.Dir)
-	awaitPrinted(t, plain, mount.Path("big")+": ")
-	t.Log(plain.Log())
+	awaitPrinted(t, plain, mount.Path("big")+": ", "the drain fails")
 	plain.Kill()
 
 	makeRoom()

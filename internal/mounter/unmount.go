@@ -58,7 +58,7 @@ func Unmount(ctx context.Context, dir string, force bool, report func(Waiting)) 
 
 func unmountWatching(ctx context.Context, mount control.Mount, report func(Waiting)) error {
 	// A stopped process must not find the order waiting for it when it goes on.
-	if _, err := waitingOf(ctx, mount); err != nil {
+	if _, err := waitingOf(ctx, mount, false); err != nil {
 		return err
 	}
 	ctx, cancel := context.WithCancel(ctx)
@@ -74,7 +74,10 @@ func unmountWatching(ctx context.Context, mount control.Mount, report func(Waiti
 			return err
 		case <-time.After(time.Second):
 		}
-		waiting, err := waitingOf(ctx, mount)
+		waiting, err := waitingOf(ctx, mount, true)
+		if len(done) > 0 {
+			return <-done
+		}
 		if err != nil && !errors.Is(err, control.ErrNoProcess) && isInPlace(mount) {
 			return err
 		}
