@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/exp/apidiff"
 	"golang.org/x/tools/go/packages"
+	"golang.org/x/tools/go/types/typeutil"
 
 	"github.com/crfs/crfs/internal/testenv"
 	"github.com/crfs/crfs/internal/testenv/rig"
@@ -128,7 +129,7 @@ func (e exposure) visit(typ types.Type) {
 		e.visitMethods(slices.Collect(typ.Methods()))
 	case *types.Struct:
 		for field := range typ.Fields() {
-			if field.Exported() || field.Embedded() {
+			if field.Exported() || field.Embedded() && mayPromote(field.Type()) {
 				e.visit(field.Type())
 			}
 		}
@@ -142,6 +143,22 @@ func (e exposure) visit(typ types.Type) {
 	case interface{ Elem() types.Type }:
 		e.visit(typ.Elem())
 	}
+}
+
+// mayPromote reports whether embedding a type can add an exported field or
+// method. If not, and the field is unexported, no other module can use it.
+func mayPromote(typ types.Type) bool {
+	if pointer, ok := typ.Underlying().(*types.Pointer); ok {
+		typ = pointer.Elem()
+	}
+	if fields, ok := typ.Underlying().(*types.Struct); ok {
+		for field := range fields.Fields() {
+			if field.Exported() || field.Embedded() {
+				return true
+			}
+		}
+	}
+	return slices.ContainsFunc(typeutil.IntuitiveMethodSet(typ, nil), func(method *types.Selection) bool { return method.Obj().Exported() })
 }
 
 func (e exposure) visitMethods(methods []*types.Func) {
@@ -159,7 +176,14 @@ func TestTheAPICheckFollowsMovesAndSeesThroughAliases(t *testing.T) {
 		for name, text := range map[string]string{
 			"go.mod": "module example\ngo 1.26",
 			"internal/medium/medium.go": `package medium
-				type Disk struct{ Stats []Stats; cache Cache }
+				type Disk struct{ Stats []Stats; cache Cache; opaque; *counters; locker }
+				type opaque = Opaque
+				type Opaque struct{ secret int }
+				type counters struct{ Reads Count }
+				type Count int
+				type locker struct{}
+				func (*locker) Lock() Token { return 0 }
+				type Token int
 				func (*Disk) Sync() {}
 				type Stats struct{ Writes int }
 				type Cache struct{ Hits int }
@@ -177,6 +201,9 @@ func TestTheAPICheckFollowsMovesAndSeesThroughAliases(t *testing.T) {
 	for _, c := range []struct{ from, to, want string }{
 		{"// more", "; type Disk = medium.Disk", ""},
 		{"Hits", "Misses", ""},
+		{"Opaque", "Hidden", ""},
+		{"Count int", "Count string", "internal/medium: Count: changed from int to string"},
+		{"Token int", "Token uint", "internal/medium: Token: changed from int to uint"},
 		{"Open", "open", "example/store: Open: removed"},
 		{"*medium.Disk", "*medium.Cache", "example/store: Open: changed from func() *internal/medium.Disk to func() *internal/medium.Cache"},
 		{"Direct", "direct", "internal/medium: Options.Direct: removed"},
