@@ -8,7 +8,7 @@ import (
 	"math/rand/v2"
 	"os"
 
-	"github.com/crfs/crfs/internal/offheap"
+	"github.com/crfs/crfs/internal/sys/offheap"
 )
 
 const (

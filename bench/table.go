@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/crfs/crfs/internal/cmdline"
+	"github.com/crfs/crfs/internal/cli/cmdline"
 )
 
 // Table lays results out for a terminal.

@@ -15,7 +15,7 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/crfs/crfs/internal/offheap"
+	"github.com/crfs/crfs/internal/sys/offheap"
 )
 
 const pageBytes, hugeBytes = 4096, offheap.HugePageBytes

@@ -3,7 +3,7 @@ package client
 import (
 	"fmt"
 
-	"github.com/crfs/crfs/internal/offheap"
+	"github.com/crfs/crfs/internal/sys/offheap"
 )
 
 // Buffer is memory outside the Go heap that a server can reach directly. A read

@@ -8,9 +8,9 @@ import (
 	"time"
 
 	"github.com/crfs/crfs/client"
-	"github.com/crfs/crfs/internal/crfsproto"
-	"github.com/crfs/crfs/internal/link"
-	"github.com/crfs/crfs/internal/oncrpc"
+	"github.com/crfs/crfs/internal/rpc/crfsproto"
+	"github.com/crfs/crfs/internal/rpc/link"
+	"github.com/crfs/crfs/internal/rpc/oncrpc"
 	"github.com/crfs/crfs/internal/testenv/inproc"
 )
 

@@ -4,7 +4,7 @@ import (
 	"context"
 	"time"
 
-	"github.com/crfs/crfs/internal/catalog"
+	"github.com/crfs/crfs/internal/mount/catalog"
 	"github.com/crfs/crfs/internal/vfs"
 )
 

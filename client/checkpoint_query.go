@@ -6,7 +6,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/crfs/crfs/internal/catalog"
+	"github.com/crfs/crfs/internal/mount/catalog"
 	"github.com/crfs/crfs/internal/vfs"
 )
 

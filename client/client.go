@@ -43,8 +43,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/crfs/crfs/internal/dirfs"
-	"github.com/crfs/crfs/internal/engine"
+	"github.com/crfs/crfs/internal/mount/dirfs"
+	"github.com/crfs/crfs/internal/mount/engine"
 	"github.com/crfs/crfs/internal/vfs"
 )
 

@@ -9,9 +9,9 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/crfs/crfs/internal/link"
-	"github.com/crfs/crfs/internal/nfsclient"
-	"github.com/crfs/crfs/internal/remote"
+	"github.com/crfs/crfs/internal/mount/nfsclient"
+	"github.com/crfs/crfs/internal/mount/remote"
+	"github.com/crfs/crfs/internal/rpc/link"
 	"github.com/crfs/crfs/rpcrdma"
 )
 

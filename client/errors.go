@@ -1,7 +1,7 @@
 package client
 
 import (
-	"github.com/crfs/crfs/internal/catalog"
+	"github.com/crfs/crfs/internal/mount/catalog"
 	"github.com/crfs/crfs/internal/vfs"
 )
 

@@ -10,7 +10,7 @@ import (
 	"sync"
 	"syscall"
 
-	"github.com/crfs/crfs/internal/engine"
+	"github.com/crfs/crfs/internal/mount/engine"
 )
 
 // File is an open regular file. It is safe for concurrent use, and calls to

@@ -11,9 +11,9 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/crfs/crfs/internal/engine"
-	"github.com/crfs/crfs/internal/locks"
+	"github.com/crfs/crfs/internal/mount/engine"
 	"github.com/crfs/crfs/internal/vfs"
+	"github.com/crfs/crfs/internal/vfs/locks"
 )
 
 // LockMode says whether others may hold a lock at the same time.

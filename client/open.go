@@ -8,7 +8,7 @@ import (
 	"strings"
 	"syscall"
 
-	"github.com/crfs/crfs/internal/engine"
+	"github.com/crfs/crfs/internal/mount/engine"
 	"github.com/crfs/crfs/internal/vfs"
 )
 

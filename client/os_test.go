@@ -15,7 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/crfs/crfs/client"
-	"github.com/crfs/crfs/internal/link"
+	"github.com/crfs/crfs/internal/rpc/link"
 	"github.com/crfs/crfs/internal/testenv"
 	"github.com/crfs/crfs/internal/testenv/inproc"
 )

@@ -3,11 +3,11 @@ package client
 import (
 	"context"
 
-	"github.com/crfs/crfs/internal/crfsproto"
-	"github.com/crfs/crfs/internal/dirfs"
-	"github.com/crfs/crfs/internal/engine"
-	"github.com/crfs/crfs/internal/nfsclient"
-	"github.com/crfs/crfs/internal/remote"
+	"github.com/crfs/crfs/internal/mount/dirfs"
+	"github.com/crfs/crfs/internal/mount/engine"
+	"github.com/crfs/crfs/internal/mount/nfsclient"
+	"github.com/crfs/crfs/internal/mount/remote"
+	"github.com/crfs/crfs/internal/rpc/crfsproto"
 )
 
 // Stats is a snapshot of a client's work. Each figure has a json tag that names

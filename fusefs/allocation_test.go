@@ -8,7 +8,7 @@ import (
 	"testing"
 
 	"github.com/crfs/crfs/client"
-	"github.com/crfs/crfs/internal/daemon"
+	"github.com/crfs/crfs/internal/cli/daemon"
 	"github.com/crfs/crfs/internal/testenv"
 	"github.com/crfs/crfs/internal/testenv/rig"
 )

@@ -7,7 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/crfs/crfs/internal/offheap"
+	"github.com/crfs/crfs/internal/sys/offheap"
 )
 
 const (

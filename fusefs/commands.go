@@ -9,8 +9,8 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
-	"github.com/crfs/crfs/internal/control"
-	"github.com/crfs/crfs/internal/engine"
+	"github.com/crfs/crfs/internal/cli/control"
+	"github.com/crfs/crfs/internal/mount/engine"
 	"github.com/crfs/crfs/internal/vfs"
 )
 

@@ -14,7 +14,7 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
-	"github.com/crfs/crfs/internal/fabric/spin"
+	"github.com/crfs/crfs/internal/sys/spin"
 )
 
 // device is the mount's descriptor of /dev/fuse. It does not block.

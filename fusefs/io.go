@@ -6,7 +6,7 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
-	"github.com/crfs/crfs/internal/engine"
+	"github.com/crfs/crfs/internal/mount/engine"
 )
 
 func (fs *filesystem) write(in *fuse.WriteIn, data []byte) (err error) {

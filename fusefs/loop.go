@@ -12,8 +12,8 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
-	"github.com/crfs/crfs/internal/fabric/spin"
-	"github.com/crfs/crfs/internal/relay"
+	"github.com/crfs/crfs/internal/sys/relay"
+	"github.com/crfs/crfs/internal/sys/spin"
 )
 
 // The opcodes that the loop tells apart, from linux/fuse.h.

@@ -14,8 +14,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/crfs/crfs/internal/dirfs"
-	"github.com/crfs/crfs/internal/engine"
+	"github.com/crfs/crfs/internal/mount/dirfs"
+	"github.com/crfs/crfs/internal/mount/engine"
 	"github.com/crfs/crfs/internal/testenv"
 	"github.com/crfs/crfs/internal/testenv/rig"
 	"github.com/crfs/crfs/internal/vfs"

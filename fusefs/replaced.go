@@ -8,7 +8,7 @@ import (
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 
-	"github.com/crfs/crfs/internal/engine"
+	"github.com/crfs/crfs/internal/mount/engine"
 	"github.com/crfs/crfs/internal/vfs"
 )
 

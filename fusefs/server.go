@@ -15,7 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/crfs/crfs/client"
-	"github.com/crfs/crfs/internal/engine"
+	"github.com/crfs/crfs/internal/mount/engine"
 )
 
 const (

@@ -16,8 +16,8 @@ import (
 	"github.com/moby/sys/mountinfo"
 
 	"github.com/crfs/crfs/client"
-	"github.com/crfs/crfs/internal/dirfs"
-	"github.com/crfs/crfs/internal/engine"
+	"github.com/crfs/crfs/internal/mount/dirfs"
+	"github.com/crfs/crfs/internal/mount/engine"
 	"github.com/crfs/crfs/internal/testenv"
 	"github.com/crfs/crfs/internal/testenv/rig"
 	"github.com/crfs/crfs/internal/vfs"

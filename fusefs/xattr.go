@@ -5,7 +5,7 @@ import (
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 
-	"github.com/crfs/crfs/internal/control"
+	"github.com/crfs/crfs/internal/cli/control"
 	"github.com/crfs/crfs/internal/vfs"
 )
 

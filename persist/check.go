@@ -10,7 +10,7 @@ import (
 	"slices"
 	"syscall"
 
-	"github.com/crfs/crfs/internal/medium"
+	"github.com/crfs/crfs/internal/store/medium"
 	"github.com/crfs/crfs/internal/vfs"
 )
 

@@ -5,8 +5,8 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/crfs/crfs/internal/medium"
-	"github.com/crfs/crfs/internal/medium/sim"
+	"github.com/crfs/crfs/internal/store/medium"
+	"github.com/crfs/crfs/internal/store/medium/sim"
 	"github.com/crfs/crfs/internal/testenv"
 	"github.com/crfs/crfs/internal/vfs"
 )

@@ -3,8 +3,8 @@ package persist
 import (
 	"encoding/binary"
 
-	"github.com/crfs/crfs/internal/crc32c"
-	"github.com/crfs/crfs/internal/medium"
+	"github.com/crfs/crfs/internal/store/medium"
+	"github.com/crfs/crfs/internal/sys/crc32c"
 )
 
 // A frame is the checksummed unit of the journal, of a snapshot and of the

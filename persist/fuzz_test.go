@@ -5,7 +5,7 @@ import (
 	"errors"
 	"testing"
 
-	"github.com/crfs/crfs/internal/medium/sim"
+	"github.com/crfs/crfs/internal/store/medium/sim"
 )
 
 // newSample returns a closed store that has seen every kind of call.

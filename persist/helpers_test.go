@@ -8,8 +8,8 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/crfs/crfs/internal/medium"
-	"github.com/crfs/crfs/internal/medium/sim"
+	"github.com/crfs/crfs/internal/store/medium"
+	"github.com/crfs/crfs/internal/store/medium/sim"
 	"github.com/crfs/crfs/internal/vfs"
 )
 

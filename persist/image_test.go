@@ -14,7 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/crfs/crfs/internal/medium/sim"
+	"github.com/crfs/crfs/internal/store/medium/sim"
 	"github.com/crfs/crfs/internal/vfs"
 )
 

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/crfs/crfs/internal/medium"
+	"github.com/crfs/crfs/internal/store/medium"
 	"github.com/crfs/crfs/internal/vfs"
 )
 

@@ -7,7 +7,7 @@ import (
 	"sync/atomic"
 	"syscall"
 
-	"github.com/crfs/crfs/internal/medium"
+	"github.com/crfs/crfs/internal/store/medium"
 )
 
 const (

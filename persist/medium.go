@@ -5,7 +5,7 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/crfs/crfs/internal/medium"
+	"github.com/crfs/crfs/internal/store/medium"
 )
 
 // Medium is the file or device that holds a store. Close it after the store.

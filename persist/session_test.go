@@ -6,7 +6,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/crfs/crfs/internal/medium/sim"
+	"github.com/crfs/crfs/internal/store/medium/sim"
 	"github.com/crfs/crfs/internal/vfs"
 )
 

@@ -4,7 +4,7 @@ import (
 	"errors"
 	"time"
 
-	"github.com/crfs/crfs/internal/medium"
+	"github.com/crfs/crfs/internal/store/medium"
 )
 
 // A snapshot is ops, packed into frames of at most this size. Each frame has a

@@ -16,7 +16,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/crfs/crfs/internal/medium/sim"
+	"github.com/crfs/crfs/internal/store/medium/sim"
 	"github.com/crfs/crfs/internal/testenv"
 	"github.com/crfs/crfs/internal/vfs"
 )

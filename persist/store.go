@@ -8,7 +8,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/crfs/crfs/internal/medium"
+	"github.com/crfs/crfs/internal/store/medium"
 	"github.com/crfs/crfs/internal/vfs"
 )
 

@@ -3,7 +3,7 @@ package persist
 import (
 	"hash/crc32"
 
-	"github.com/crfs/crfs/internal/crc32c"
+	"github.com/crfs/crfs/internal/sys/crc32c"
 	"github.com/crfs/crfs/internal/vfs"
 )
 

@@ -7,7 +7,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/crfs/crfs/internal/medium"
+	"github.com/crfs/crfs/internal/store/medium"
 	"github.com/crfs/crfs/internal/vfs"
 )
 

@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/crfs/crfs/internal/fabric"
+	"github.com/crfs/crfs/internal/rpc/fabric"
 )
 
 const (

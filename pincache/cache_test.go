@@ -10,9 +10,9 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/crfs/crfs/internal/fabric"
-	"github.com/crfs/crfs/internal/fabric/fabrictest"
-	"github.com/crfs/crfs/internal/offheap"
+	"github.com/crfs/crfs/internal/rpc/fabric"
+	"github.com/crfs/crfs/internal/rpc/fabric/fabrictest"
+	"github.com/crfs/crfs/internal/sys/offheap"
 	"github.com/crfs/crfs/internal/testenv"
 	"github.com/crfs/crfs/pincache"
 )

@@ -13,9 +13,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/crfs/crfs/internal/fabric"
-	"github.com/crfs/crfs/internal/fabric/fabrictest"
-	"github.com/crfs/crfs/internal/fabric/verbs"
+	"github.com/crfs/crfs/internal/rpc/fabric"
+	"github.com/crfs/crfs/internal/rpc/fabric/fabrictest"
+	"github.com/crfs/crfs/internal/rpc/fabric/verbs"
 	"github.com/crfs/crfs/pincache"
 )
 

@@ -4,8 +4,8 @@ import (
 	"slices"
 	"sort"
 
-	"github.com/crfs/crfs/internal/fabric"
-	"github.com/crfs/crfs/internal/offheap"
+	"github.com/crfs/crfs/internal/rpc/fabric"
+	"github.com/crfs/crfs/internal/sys/offheap"
 )
 
 // pin is a registered range of a mapping. The cache's lock guards it.

@@ -3,8 +3,8 @@ package pincache
 import (
 	"fmt"
 
-	"github.com/crfs/crfs/internal/fabric"
-	"github.com/crfs/crfs/internal/offheap"
+	"github.com/crfs/crfs/internal/rpc/fabric"
+	"github.com/crfs/crfs/internal/sys/offheap"
 )
 
 // purpose is why memory is pinned, which decides its share of the budget.

@@ -4,7 +4,7 @@ import (
 	"context"
 	"math"
 
-	"github.com/crfs/crfs/internal/fabric"
+	"github.com/crfs/crfs/internal/rpc/fabric"
 )
 
 // Read fills dst from the start of src, by RDMA READ.

@@ -4,7 +4,7 @@ import (
 	"context"
 	"math"
 
-	"github.com/crfs/crfs/internal/fabric"
+	"github.com/crfs/crfs/internal/rpc/fabric"
 )
 
 // Window is memory to open to a peer. One without Memory is skipped.

@@ -6,8 +6,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/crfs/crfs/internal/fabric"
-	"github.com/crfs/crfs/internal/oncrpc"
+	"github.com/crfs/crfs/internal/rpc/fabric"
+	"github.com/crfs/crfs/internal/rpc/oncrpc"
 )
 
 // borrowing is what a client has on loan from a crfs server: credits beyond the

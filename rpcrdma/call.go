@@ -6,8 +6,8 @@ import (
 	"fmt"
 	"sync"
 
-	"github.com/crfs/crfs/internal/fabric"
-	"github.com/crfs/crfs/internal/oncrpc"
+	"github.com/crfs/crfs/internal/rpc/fabric"
+	"github.com/crfs/crfs/internal/rpc/oncrpc"
 	"github.com/crfs/crfs/pincache"
 )
 

@@ -8,9 +8,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/crfs/crfs/internal/fabric/shm"
-	"github.com/crfs/crfs/internal/oncrpc"
-	"github.com/crfs/crfs/internal/oncrpc/echo"
+	"github.com/crfs/crfs/internal/rpc/fabric/shm"
+	"github.com/crfs/crfs/internal/rpc/oncrpc"
+	"github.com/crfs/crfs/internal/rpc/oncrpc/echo"
 	"github.com/crfs/crfs/internal/testenv"
 )
 

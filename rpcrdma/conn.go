@@ -9,8 +9,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/crfs/crfs/internal/fabric"
-	"github.com/crfs/crfs/internal/oncrpc"
+	"github.com/crfs/crfs/internal/rpc/fabric"
+	"github.com/crfs/crfs/internal/rpc/oncrpc"
 )
 
 // DialOptions tunes the calling end. Zero is the default.

@@ -4,8 +4,8 @@ import (
 	"errors"
 	"sync"
 
-	"github.com/crfs/crfs/internal/fabric"
-	"github.com/crfs/crfs/internal/offheap"
+	"github.com/crfs/crfs/internal/rpc/fabric"
+	"github.com/crfs/crfs/internal/sys/offheap"
 	"github.com/crfs/crfs/pincache"
 )
 

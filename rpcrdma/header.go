@@ -5,8 +5,8 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/crfs/crfs/internal/fabric"
-	"github.com/crfs/crfs/internal/xdr"
+	"github.com/crfs/crfs/internal/rpc/fabric"
+	"github.com/crfs/crfs/internal/rpc/xdr"
 )
 
 // Every message starts with a header of big-endian words.

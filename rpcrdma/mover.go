@@ -5,8 +5,8 @@ import (
 	"errors"
 
 	"github.com/crfs/crfs/bufpool"
-	"github.com/crfs/crfs/internal/fabric"
-	"github.com/crfs/crfs/internal/oncrpc"
+	"github.com/crfs/crfs/internal/rpc/fabric"
+	"github.com/crfs/crfs/internal/rpc/oncrpc"
 	"github.com/crfs/crfs/pincache"
 )
 

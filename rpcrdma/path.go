@@ -5,8 +5,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/crfs/crfs/internal/oncrpc"
-	"github.com/crfs/crfs/internal/xdr"
+	"github.com/crfs/crfs/internal/rpc/oncrpc"
+	"github.com/crfs/crfs/internal/rpc/xdr"
 )
 
 // Path is a way for calls to travel. One that cannot carry a call, because of

@@ -11,10 +11,10 @@ import (
 	"time"
 
 	"github.com/crfs/crfs/bufpool"
-	"github.com/crfs/crfs/internal/fabric"
-	"github.com/crfs/crfs/internal/fabric/shm"
-	"github.com/crfs/crfs/internal/oncrpc"
-	"github.com/crfs/crfs/internal/oncrpc/echo"
+	"github.com/crfs/crfs/internal/rpc/fabric"
+	"github.com/crfs/crfs/internal/rpc/fabric/shm"
+	"github.com/crfs/crfs/internal/rpc/oncrpc"
+	"github.com/crfs/crfs/internal/rpc/oncrpc/echo"
 	"github.com/crfs/crfs/internal/testenv"
 	"github.com/crfs/crfs/pincache"
 )

@@ -5,7 +5,7 @@ import (
 	"cmp"
 	"fmt"
 
-	"github.com/crfs/crfs/internal/fabric"
+	"github.com/crfs/crfs/internal/rpc/fabric"
 )
 
 // The private data of a connection: RFC 8797's eight bytes, and then crfs's,

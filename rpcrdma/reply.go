@@ -6,8 +6,8 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/crfs/crfs/internal/offheap"
-	"github.com/crfs/crfs/internal/oncrpc"
+	"github.com/crfs/crfs/internal/rpc/oncrpc"
+	"github.com/crfs/crfs/internal/sys/offheap"
 )
 
 func badReply(why string) error { return fmt.Errorf("%w: %s", oncrpc.ErrBadReply, why) }

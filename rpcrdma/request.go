@@ -5,7 +5,7 @@ import (
 	"encoding/binary"
 	"errors"
 
-	"github.com/crfs/crfs/internal/oncrpc"
+	"github.com/crfs/crfs/internal/rpc/oncrpc"
 )
 
 // maxLongCallBytes leaves room for the RPC header beside the longest arguments.

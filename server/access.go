@@ -5,8 +5,8 @@ import (
 	"slices"
 	"syscall"
 
-	"github.com/crfs/crfs/internal/crfsproto"
-	"github.com/crfs/crfs/internal/oncrpc"
+	"github.com/crfs/crfs/internal/rpc/crfsproto"
+	"github.com/crfs/crfs/internal/rpc/oncrpc"
 	"github.com/crfs/crfs/internal/vfs"
 	"github.com/crfs/crfs/persist"
 )

@@ -12,9 +12,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/crfs/crfs/internal/link"
-	"github.com/crfs/crfs/internal/medium"
-	"github.com/crfs/crfs/internal/remote"
+	"github.com/crfs/crfs/internal/mount/remote"
+	"github.com/crfs/crfs/internal/rpc/link"
+	"github.com/crfs/crfs/internal/store/medium"
 	"github.com/crfs/crfs/internal/testenv"
 	"github.com/crfs/crfs/internal/testenv/inproc"
 	"github.com/crfs/crfs/internal/vfs"

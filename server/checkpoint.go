@@ -4,11 +4,11 @@ import (
 	"errors"
 	"syscall"
 
-	"github.com/crfs/crfs/internal/checkpoint"
-	"github.com/crfs/crfs/internal/crfsproto"
-	"github.com/crfs/crfs/internal/drain"
+	"github.com/crfs/crfs/internal/rpc/crfsproto"
+	"github.com/crfs/crfs/internal/rpc/xdr"
+	"github.com/crfs/crfs/internal/store/checkpoint"
+	"github.com/crfs/crfs/internal/store/drain"
 	"github.com/crfs/crfs/internal/vfs"
-	"github.com/crfs/crfs/internal/xdr"
 )
 
 // Drain says where committed checkpoints are copied. The zero value copies none.

@@ -5,10 +5,10 @@ import (
 	"fmt"
 	"syscall"
 
-	"github.com/crfs/crfs/internal/crfsproto"
-	"github.com/crfs/crfs/internal/oncrpc"
+	"github.com/crfs/crfs/internal/rpc/crfsproto"
+	"github.com/crfs/crfs/internal/rpc/oncrpc"
+	"github.com/crfs/crfs/internal/rpc/xdr"
 	"github.com/crfs/crfs/internal/vfs"
-	"github.com/crfs/crfs/internal/xdr"
 	"github.com/crfs/crfs/persist"
 )
 

@@ -3,9 +3,9 @@ package server
 import (
 	"syscall"
 
-	"github.com/crfs/crfs/internal/crfsproto"
+	"github.com/crfs/crfs/internal/rpc/crfsproto"
+	"github.com/crfs/crfs/internal/rpc/xdr"
 	"github.com/crfs/crfs/internal/vfs"
-	"github.com/crfs/crfs/internal/xdr"
 	"github.com/crfs/crfs/persist"
 )
 

@@ -6,11 +6,11 @@ import (
 	"os"
 	"syscall"
 
-	"github.com/crfs/crfs/internal/crfsproto"
-	"github.com/crfs/crfs/internal/medium"
-	"github.com/crfs/crfs/internal/oncrpc"
+	"github.com/crfs/crfs/internal/rpc/crfsproto"
+	"github.com/crfs/crfs/internal/rpc/oncrpc"
+	"github.com/crfs/crfs/internal/rpc/xdr"
+	"github.com/crfs/crfs/internal/store/medium"
 	"github.com/crfs/crfs/internal/vfs"
-	"github.com/crfs/crfs/internal/xdr"
 )
 
 // flushes returns the ways in which this connection may make directly placed

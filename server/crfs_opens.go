@@ -4,10 +4,10 @@ import (
 	"errors"
 	"syscall"
 
-	"github.com/crfs/crfs/internal/crfsproto"
-	"github.com/crfs/crfs/internal/locks"
+	"github.com/crfs/crfs/internal/rpc/crfsproto"
+	"github.com/crfs/crfs/internal/rpc/xdr"
 	"github.com/crfs/crfs/internal/vfs"
-	"github.com/crfs/crfs/internal/xdr"
+	"github.com/crfs/crfs/internal/vfs/locks"
 	"github.com/crfs/crfs/persist"
 )
 

@@ -7,9 +7,9 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/crfs/crfs/internal/crfsproto"
+	"github.com/crfs/crfs/internal/rpc/crfsproto"
+	"github.com/crfs/crfs/internal/rpc/xdr"
 	"github.com/crfs/crfs/internal/vfs"
-	"github.com/crfs/crfs/internal/xdr"
 )
 
 // greeting is a HELLO that waits for its ATTACH.

@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"net"
 
-	"github.com/crfs/crfs/internal/link"
+	"github.com/crfs/crfs/internal/rpc/link"
 )
 
 // Listener brings a [Server] the clients of one URL.

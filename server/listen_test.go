@@ -5,7 +5,7 @@ import (
 	"net"
 	"testing"
 
-	"github.com/crfs/crfs/internal/mirror"
+	"github.com/crfs/crfs/internal/store/mirror"
 	"github.com/crfs/crfs/internal/testenv"
 	"github.com/crfs/crfs/internal/testenv/inproc"
 	"github.com/crfs/crfs/persist"

@@ -7,9 +7,9 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/crfs/crfs/internal/nfs3"
+	"github.com/crfs/crfs/internal/rpc/nfs3"
+	"github.com/crfs/crfs/internal/rpc/xdr"
 	"github.com/crfs/crfs/internal/vfs"
-	"github.com/crfs/crfs/internal/xdr"
 )
 
 func (r *nfsRig) mount(path string) (result nfs3.MountResult) {

@@ -5,10 +5,10 @@ import (
 	"sync/atomic"
 	"syscall"
 
-	"github.com/crfs/crfs/internal/nfs3"
-	"github.com/crfs/crfs/internal/oncrpc"
+	"github.com/crfs/crfs/internal/rpc/nfs3"
+	"github.com/crfs/crfs/internal/rpc/oncrpc"
+	"github.com/crfs/crfs/internal/rpc/xdr"
 	"github.com/crfs/crfs/internal/vfs"
-	"github.com/crfs/crfs/internal/xdr"
 	"github.com/crfs/crfs/persist"
 )
 

@@ -5,7 +5,7 @@ import (
 	"math"
 	"syscall"
 
-	"github.com/crfs/crfs/internal/nfs3"
+	"github.com/crfs/crfs/internal/rpc/nfs3"
 	"github.com/crfs/crfs/internal/vfs"
 	"github.com/crfs/crfs/persist"
 )

@@ -4,8 +4,8 @@ import (
 	"math"
 	"syscall"
 
-	"github.com/crfs/crfs/internal/medium"
-	"github.com/crfs/crfs/internal/nfs3"
+	"github.com/crfs/crfs/internal/rpc/nfs3"
+	"github.com/crfs/crfs/internal/store/medium"
 	"github.com/crfs/crfs/internal/vfs"
 	"github.com/crfs/crfs/persist"
 )

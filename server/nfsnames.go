@@ -5,7 +5,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/crfs/crfs/internal/nfs3"
+	"github.com/crfs/crfs/internal/rpc/nfs3"
 	"github.com/crfs/crfs/internal/vfs"
 )
 

@@ -1,9 +1,9 @@
 package server
 
 import (
-	"github.com/crfs/crfs/internal/nfs3"
+	"github.com/crfs/crfs/internal/rpc/nfs3"
+	"github.com/crfs/crfs/internal/rpc/xdr"
 	"github.com/crfs/crfs/internal/vfs"
-	"github.com/crfs/crfs/internal/xdr"
 )
 
 const (

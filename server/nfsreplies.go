@@ -8,7 +8,7 @@ import (
 
 	"github.com/hashicorp/golang-lru/v2/simplelru"
 
-	"github.com/crfs/crfs/internal/nfs3"
+	"github.com/crfs/crfs/internal/rpc/nfs3"
 )
 
 const (

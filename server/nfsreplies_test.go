@@ -7,8 +7,8 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/crfs/crfs/internal/nfs3"
-	"github.com/crfs/crfs/internal/xdr"
+	"github.com/crfs/crfs/internal/rpc/nfs3"
+	"github.com/crfs/crfs/internal/rpc/xdr"
 )
 
 func TestNFSAnswersARetransmissionAsBefore(t *testing.T) {

@@ -7,11 +7,11 @@ import (
 	"sync/atomic"
 	"testing"
 
-	"github.com/crfs/crfs/internal/medium/sim"
-	"github.com/crfs/crfs/internal/nfs3"
-	"github.com/crfs/crfs/internal/oncrpc"
+	"github.com/crfs/crfs/internal/rpc/nfs3"
+	"github.com/crfs/crfs/internal/rpc/oncrpc"
+	"github.com/crfs/crfs/internal/rpc/xdr"
+	"github.com/crfs/crfs/internal/store/medium/sim"
 	"github.com/crfs/crfs/internal/vfs"
-	"github.com/crfs/crfs/internal/xdr"
 	"github.com/crfs/crfs/persist"
 )
 

@@ -1,6 +1,6 @@
 package server
 
-import "github.com/crfs/crfs/internal/oncrpc"
+import "github.com/crfs/crfs/internal/rpc/oncrpc"
 
 // program is one version of one ONC RPC program.
 type program struct {

@@ -26,10 +26,10 @@ import (
 
 	"golang.org/x/time/rate"
 
-	"github.com/crfs/crfs/internal/checkpoint"
-	"github.com/crfs/crfs/internal/locks"
-	"github.com/crfs/crfs/internal/oncrpc"
+	"github.com/crfs/crfs/internal/rpc/oncrpc"
+	"github.com/crfs/crfs/internal/store/checkpoint"
 	"github.com/crfs/crfs/internal/vfs"
+	"github.com/crfs/crfs/internal/vfs/locks"
 	"github.com/crfs/crfs/persist"
 )
 

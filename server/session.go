@@ -12,7 +12,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/crfs/crfs/internal/crfsproto"
+	"github.com/crfs/crfs/internal/rpc/crfsproto"
 	"github.com/crfs/crfs/internal/vfs"
 	"github.com/crfs/crfs/persist"
 )

@@ -1,8 +1,8 @@
 package server
 
 import (
-	"github.com/crfs/crfs/internal/crfsproto"
-	"github.com/crfs/crfs/internal/medium"
+	"github.com/crfs/crfs/internal/rpc/crfsproto"
+	"github.com/crfs/crfs/internal/store/medium"
 	"github.com/crfs/crfs/internal/vfs"
 	"github.com/crfs/crfs/persist"
 )

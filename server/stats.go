@@ -4,8 +4,8 @@ import (
 	"errors"
 	"sync/atomic"
 
-	"github.com/crfs/crfs/internal/checkpoint"
-	"github.com/crfs/crfs/internal/crfsproto"
+	"github.com/crfs/crfs/internal/rpc/crfsproto"
+	"github.com/crfs/crfs/internal/store/checkpoint"
 	"github.com/crfs/crfs/internal/vfs"
 )
 

@@ -11,7 +11,7 @@ import (
 	"testing"
 
 	"github.com/crfs/crfs/client"
-	"github.com/crfs/crfs/internal/cmdline"
+	"github.com/crfs/crfs/internal/cli/cmdline"
 	"github.com/crfs/crfs/internal/testenv"
 	"github.com/crfs/crfs/internal/testenv/rig"
 	"github.com/crfs/crfs/internal/vfs"

@@ -7,9 +7,9 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/crfs/crfs/internal/control"
-	"github.com/crfs/crfs/internal/monitor"
-	"github.com/crfs/crfs/internal/mounter"
+	"github.com/crfs/crfs/internal/cli/control"
+	"github.com/crfs/crfs/internal/cli/monitor"
+	"github.com/crfs/crfs/internal/cli/mounter"
 	"github.com/crfs/crfs/internal/testenv/rig"
 )
 

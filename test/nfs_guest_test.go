@@ -15,9 +15,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/crfs/crfs/internal/link"
-	"github.com/crfs/crfs/internal/medium"
-	"github.com/crfs/crfs/internal/nfsclient"
+	"github.com/crfs/crfs/internal/mount/nfsclient"
+	"github.com/crfs/crfs/internal/rpc/link"
+	"github.com/crfs/crfs/internal/store/medium"
 	"github.com/crfs/crfs/internal/testenv"
 	"github.com/crfs/crfs/internal/testenv/rig"
 	"github.com/crfs/crfs/internal/vfs"

@@ -9,14 +9,14 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/crfs/crfs/internal/link"
-	"github.com/crfs/crfs/internal/nfs3"
-	"github.com/crfs/crfs/internal/nfsclient"
-	"github.com/crfs/crfs/internal/oncrpc"
+	"github.com/crfs/crfs/internal/mount/nfsclient"
+	"github.com/crfs/crfs/internal/rpc/link"
+	"github.com/crfs/crfs/internal/rpc/nfs3"
+	"github.com/crfs/crfs/internal/rpc/oncrpc"
+	"github.com/crfs/crfs/internal/rpc/xdr"
 	"github.com/crfs/crfs/internal/testenv"
 	"github.com/crfs/crfs/internal/testenv/rig"
 	"github.com/crfs/crfs/internal/vfs"
-	"github.com/crfs/crfs/internal/xdr"
 )
 
 // crfs's client and server share their message layouts, so a mistake would

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/crfs/crfs/internal/crfsproto"
+	"github.com/crfs/crfs/internal/rpc/crfsproto"
 	"github.com/crfs/crfs/internal/testenv"
 	"github.com/crfs/crfs/internal/testenv/rig"
 )

@@ -7,7 +7,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/crfs/crfs/internal/cmdline"
+	"github.com/crfs/crfs/internal/cli/cmdline"
 	"github.com/crfs/crfs/internal/testenv"
 	"github.com/crfs/crfs/internal/testenv/rig"
 )

@@ -13,7 +13,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/crfs/crfs/internal/doctor"
+	"github.com/crfs/crfs/internal/cli/doctor"
 	"github.com/crfs/crfs/internal/testenv"
 	"github.com/crfs/crfs/internal/testenv/rig"
 )

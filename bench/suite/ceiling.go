@@ -11,7 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/crfs/crfs/client"
-	"github.com/crfs/crfs/internal/offheap"
+	"github.com/crfs/crfs/internal/sys/offheap"
 )
 
 // diskCeiling measures the most that a store on the disk could take: direct

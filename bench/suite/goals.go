@@ -5,7 +5,7 @@ import (
 	"math"
 
 	"github.com/crfs/crfs/client"
-	"github.com/crfs/crfs/internal/cmdline"
+	"github.com/crfs/crfs/internal/cli/cmdline"
 )
 
 // goal is a ratio that crfs aims for.

@@ -11,8 +11,8 @@ import (
 
 	"github.com/crfs/crfs/bench"
 	"github.com/crfs/crfs/client"
-	"github.com/crfs/crfs/internal/cmdline"
-	"github.com/crfs/crfs/internal/pathbench"
+	"github.com/crfs/crfs/internal/cli/cmdline"
+	"github.com/crfs/crfs/internal/cli/pathbench"
 )
 
 // The targets, besides the peers.

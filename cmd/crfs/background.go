@@ -13,7 +13,7 @@ import (
 	systemd "github.com/coreos/go-systemd/v22/daemon"
 	"golang.org/x/sys/unix"
 
-	"github.com/crfs/crfs/internal/cmdline"
+	"github.com/crfs/crfs/internal/cli/cmdline"
 )
 
 // A mount goes to the background by running this program again. The child's

@@ -11,8 +11,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/crfs/crfs/bench"
-	"github.com/crfs/crfs/internal/cmdline"
-	"github.com/crfs/crfs/internal/pathbench"
+	"github.com/crfs/crfs/internal/cli/cmdline"
+	"github.com/crfs/crfs/internal/cli/pathbench"
 )
 
 const tmpfsDir = "/dev/shm"

@@ -13,11 +13,11 @@ import (
 
 	"github.com/urfave/cli/v2"
 
-	"github.com/crfs/crfs/internal/catalog"
-	"github.com/crfs/crfs/internal/cmdline"
-	"github.com/crfs/crfs/internal/control"
-	"github.com/crfs/crfs/internal/mounter"
-	"github.com/crfs/crfs/internal/size"
+	"github.com/crfs/crfs/internal/cli/cmdline"
+	"github.com/crfs/crfs/internal/cli/control"
+	"github.com/crfs/crfs/internal/cli/mounter"
+	"github.com/crfs/crfs/internal/cli/size"
+	"github.com/crfs/crfs/internal/mount/catalog"
 	"github.com/crfs/crfs/internal/vfs"
 )
 

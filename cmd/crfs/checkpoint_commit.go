@@ -10,7 +10,7 @@ import (
 
 	"github.com/urfave/cli/v2"
 
-	"github.com/crfs/crfs/internal/cmdline"
+	"github.com/crfs/crfs/internal/cli/cmdline"
 	"github.com/crfs/crfs/internal/vfs"
 )
 

@@ -11,9 +11,9 @@ import (
 	"github.com/dustin/go-humanize"
 	"github.com/urfave/cli/v2"
 
-	"github.com/crfs/crfs/internal/catalog"
-	"github.com/crfs/crfs/internal/cmdline"
-	"github.com/crfs/crfs/internal/size"
+	"github.com/crfs/crfs/internal/cli/cmdline"
+	"github.com/crfs/crfs/internal/cli/size"
+	"github.com/crfs/crfs/internal/mount/catalog"
 	"github.com/crfs/crfs/internal/vfs"
 )
 

@@ -7,10 +7,10 @@ import (
 
 	"github.com/urfave/cli/v2"
 
-	"github.com/crfs/crfs/internal/cmdline"
-	"github.com/crfs/crfs/internal/daemon"
-	"github.com/crfs/crfs/internal/doctor"
-	"github.com/crfs/crfs/internal/link"
+	"github.com/crfs/crfs/internal/cli/cmdline"
+	"github.com/crfs/crfs/internal/cli/daemon"
+	"github.com/crfs/crfs/internal/cli/doctor"
+	"github.com/crfs/crfs/internal/rpc/link"
 )
 
 func doctorCommand() *cli.Command {

@@ -11,11 +11,11 @@ import (
 
 	"github.com/crfs/crfs/client"
 	"github.com/crfs/crfs/fusefs"
-	"github.com/crfs/crfs/internal/cmdline"
-	"github.com/crfs/crfs/internal/daemon"
-	"github.com/crfs/crfs/internal/link"
-	"github.com/crfs/crfs/internal/mounter"
-	"github.com/crfs/crfs/internal/size"
+	"github.com/crfs/crfs/internal/cli/cmdline"
+	"github.com/crfs/crfs/internal/cli/daemon"
+	"github.com/crfs/crfs/internal/cli/mounter"
+	"github.com/crfs/crfs/internal/cli/size"
+	"github.com/crfs/crfs/internal/rpc/link"
 )
 
 const defaultStoreSize size.Bytes = 4 << 30

@@ -11,11 +11,11 @@ import (
 	"github.com/urfave/cli/v2"
 	"golang.org/x/term"
 
-	"github.com/crfs/crfs/internal/cmdline"
-	"github.com/crfs/crfs/internal/control"
-	"github.com/crfs/crfs/internal/monitor"
-	"github.com/crfs/crfs/internal/mounter"
-	"github.com/crfs/crfs/internal/size"
+	"github.com/crfs/crfs/internal/cli/cmdline"
+	"github.com/crfs/crfs/internal/cli/control"
+	"github.com/crfs/crfs/internal/cli/monitor"
+	"github.com/crfs/crfs/internal/cli/mounter"
+	"github.com/crfs/crfs/internal/cli/size"
 )
 
 const (

@@ -6,8 +6,8 @@ import (
 
 	"github.com/urfave/cli/v2"
 
-	"github.com/crfs/crfs/internal/cmdline"
-	"github.com/crfs/crfs/internal/fabric/verbs"
+	"github.com/crfs/crfs/internal/cli/cmdline"
+	"github.com/crfs/crfs/internal/rpc/fabric/verbs"
 )
 
 func main() { os.Exit(cmdline.Run(newApp(), os.Args)) }

@@ -8,11 +8,11 @@ import (
 
 	"github.com/urfave/cli/v2"
 
-	"github.com/crfs/crfs/internal/cmdline"
-	"github.com/crfs/crfs/internal/daemon"
-	"github.com/crfs/crfs/internal/failover"
-	"github.com/crfs/crfs/internal/medium"
-	"github.com/crfs/crfs/internal/mirror"
+	"github.com/crfs/crfs/internal/cli/cmdline"
+	"github.com/crfs/crfs/internal/cli/daemon"
+	"github.com/crfs/crfs/internal/store/failover"
+	"github.com/crfs/crfs/internal/store/medium"
+	"github.com/crfs/crfs/internal/store/mirror"
 	"github.com/crfs/crfs/persist"
 )
 

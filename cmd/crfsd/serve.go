@@ -12,10 +12,10 @@ import (
 	systemd "github.com/coreos/go-systemd/v22/daemon"
 	"github.com/urfave/cli/v2"
 
-	"github.com/crfs/crfs/internal/cmdline"
-	"github.com/crfs/crfs/internal/daemon"
-	"github.com/crfs/crfs/internal/monitor"
-	"github.com/crfs/crfs/internal/size"
+	"github.com/crfs/crfs/internal/cli/cmdline"
+	"github.com/crfs/crfs/internal/cli/daemon"
+	"github.com/crfs/crfs/internal/cli/monitor"
+	"github.com/crfs/crfs/internal/cli/size"
 )
 
 func serveCommand() *cli.Command {

@@ -5,7 +5,7 @@ import (
 	"math"
 	"syscall"
 
-	"github.com/crfs/crfs/internal/crc32c"
+	"github.com/crfs/crfs/internal/sys/crc32c"
 )
 
 // Limits on one Write or Read.

@@ -5,8 +5,8 @@ import (
 	"path/filepath"
 	"sync/atomic"
 
-	"github.com/crfs/crfs/internal/link"
-	"github.com/crfs/crfs/internal/oncrpc"
+	"github.com/crfs/crfs/internal/rpc/link"
+	"github.com/crfs/crfs/internal/rpc/oncrpc"
 	"github.com/crfs/crfs/internal/testenv"
 )
 

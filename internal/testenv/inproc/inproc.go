@@ -11,9 +11,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/crfs/crfs/internal/medium"
-	"github.com/crfs/crfs/internal/medium/sim"
-	"github.com/crfs/crfs/internal/oncrpc"
+	"github.com/crfs/crfs/internal/rpc/oncrpc"
+	"github.com/crfs/crfs/internal/store/medium"
+	"github.com/crfs/crfs/internal/store/medium/sim"
 	"github.com/crfs/crfs/persist"
 	"github.com/crfs/crfs/server"
 )

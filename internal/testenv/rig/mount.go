@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/crfs/crfs/internal/control"
+	"github.com/crfs/crfs/internal/cli/control"
 	"github.com/crfs/crfs/internal/testenv"
 )
 

@@ -1,0 +1,102 @@
+package daemon
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/crfs/crfs/internal/rpc/link"
+	"github.com/crfs/crfs/internal/rpc/nfs3"
+	"github.com/crfs/crfs/internal/rpc/portmap"
+)
+
+const (
+	exampleMountPoint = "/mnt"
+	rpcbindTimeout    = 5 * time.Second
+)
+
+// MountCommands returns the shell commands that mount each export.
+func (d *Daemon) MountCommands() (commands []string) {
+	var urls []link.URL
+	for _, listener := range d.listeners {
+		urls = append(urls, d.asClientsSeeIt(listener.URL()))
+	}
+	// A stock client makes its MOUNT call over TCP, even to mount over RDMA.
+	tcp := slices.IndexFunc(urls, func(url link.URL) bool { return url.Scheme == link.TCP })
+	for _, export := range d.config.Exports {
+		for _, url := range urls {
+			url.Export = strings.Trim(export.Name, "/")
+			if export.KeyFile != "" {
+				commands = append(commands, fmt.Sprintf("crfs mount --server %s --key-file %s %s", quote(url.String()), quote(export.KeyFile), exampleMountPoint))
+				continue
+			}
+			commands = append(commands, fmt.Sprintf("crfs mount --server %s %s", quote(url.String()), exampleMountPoint))
+			if url.Scheme != link.SHM && tcp >= 0 {
+				target := nfs3.Target{RDMA: url.Scheme == link.RDMA, Host: url.Host, Port: url.Port, MountPort: urls[tcp].Port, Export: url.Export}
+				if urls[tcp].Host != url.Host {
+					target.MountHost = urls[tcp].Host
+				}
+				commands = append(commands, target.MountCommand(exampleMountPoint))
+			}
+		}
+	}
+	return commands
+}
+
+// asClientsSeeIt puts a name in the place of an address that means "any".
+func (d *Daemon) asClientsSeeIt(url link.URL) link.URL {
+	if address, _ := netip.ParseAddr(url.Host); url.Scheme == link.SHM || url.Host != "" && !address.IsUnspecified() {
+		return url
+	}
+	url.Host = "localhost"
+	if url.Scheme == link.RDMA || slices.ContainsFunc(d.config.Exports, func(e Export) bool { return len(e.Allow) > 0 }) {
+		name, _ := os.Hostname() // without one, localhost is all there is
+		url.Host = cmp.Or(name, url.Host)
+	}
+	return url
+}
+
+func quote(word string) string {
+	if !strings.ContainsAny(word, " \t\n'\"\\$`&|;<>()[]{}*?!#~") {
+		return word
+	}
+	return "'" + strings.ReplaceAll(word, "'", `'\''`) + "'"
+}
+
+// register tells this host's rpcbind, if one runs, of the first TCP listener.
+// Clients that name the ports do without it, so a failure is only logged.
+func (d *Daemon) register() {
+	tcp := slices.IndexFunc(d.listeners, func(l *link.Listener) bool { return l.URL().Scheme == link.TCP })
+	if tcp < 0 || d.config.NoRpcbind {
+		return
+	}
+	url := d.listeners[tcp].URL()
+	address, err := netip.ParseAddr(url.Host)
+	if err != nil {
+		address = netip.IPv4Unspecified()
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), rpcbindTimeout)
+	defer cancel()
+	d.registration, err = portmap.Register(ctx, portmap.LocalSocket, netip.AddrPortFrom(address, uint16(url.Port)),
+		portmap.Program{Number: nfs3.Program, Version: nfs3.Version}, portmap.Program{Number: nfs3.MountProgram, Version: nfs3.Version})
+	if err != nil && !errors.Is(err, portmap.ErrAbsent) {
+		d.log.Warn("not registered with rpcbind, so stock clients must name the ports", "error", err)
+	}
+}
+
+func (d *Daemon) unregister() {
+	if d.registration == nil {
+		return
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), rpcbindTimeout)
+	defer cancel()
+	if err := d.registration.Unregister(ctx); err != nil {
+		d.log.Warn("still registered with rpcbind", "error", err)
+	}
+}

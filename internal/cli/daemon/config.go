@@ -1,0 +1,207 @@
+package daemon
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/pelletier/go-toml/v2/unstable"
+
+	"github.com/crfs/crfs/internal/cli/size"
+	"github.com/crfs/crfs/internal/rpc/link"
+	"github.com/crfs/crfs/internal/rpc/oncrpc"
+	"github.com/crfs/crfs/server"
+)
+
+// Config describes a server. Its tags are the keys of the configuration file,
+// and zero always means the default.
+type Config struct {
+	Store     string     `toml:"store" json:"store"`
+	Size      size.Bytes `toml:"size" json:"size_bytes"`
+	Listen    []string   `toml:"listen" json:"listen"`
+	Metrics   string     `toml:"metrics" json:"metrics"`
+	NoRpcbind bool       `toml:"no_rpcbind" json:"no_rpcbind"`
+	Lease     Duration   `toml:"lease" json:"lease"`
+	Grace     Duration   `toml:"grace" json:"grace"`
+	// ReadAfterWriteIsDurable is the operator's word about the platform.
+	ReadAfterWriteIsDurable bool     `toml:"read_after_write_is_durable" json:"read_after_write_is_durable"`
+	Limits                  Limits   `toml:"limits" json:"limits"`
+	Drain                   Drain    `toml:"drain" json:"drain"`
+	Exports                 []Export `toml:"export" json:"exports"`
+
+	// Mirror is the URL of the other server of a pair, and Etcd what decides
+	// which of the two is the primary.
+	Mirror          string   `toml:"mirror" json:"mirror"`
+	Etcd            []string `toml:"etcd" json:"etcd"`
+	FailoverTimeout Duration `toml:"failover_timeout" json:"failover_timeout"`
+
+	// Private says that the only client is in this process.
+	Private bool `toml:"-" json:"-"`
+}
+
+// Export is a tree of the store and who may reach it.
+type Export struct {
+	Name         string     `toml:"name" json:"name"`
+	Allow        []Network  `toml:"allow" json:"allow"`
+	ReadOnly     bool       `toml:"read_only" json:"read_only"`
+	NoRootSquash bool       `toml:"no_root_squash" json:"no_root_squash"`
+	Quota        size.Bytes `toml:"quota" json:"quota_bytes"`
+	KeyFile      string     `toml:"key_file" json:"key_file"`
+}
+
+// Drain says where committed checkpoints are copied.
+type Drain struct {
+	Location string     `toml:"location" json:"location"`
+	Rate     size.Bytes `toml:"rate" json:"bytes_per_second"`
+	Parallel int        `toml:"parallel" json:"parallel"`
+}
+
+// Limits bounds the server's memory.
+type Limits struct {
+	Buffers     size.Bytes `toml:"buffers" json:"buffers_bytes"`
+	Metadata    size.Bytes `toml:"metadata" json:"metadata_bytes"`
+	Connections int        `toml:"connections" json:"connections"`
+	Sessions    int        `toml:"sessions" json:"sessions"`
+	OpenFiles   int        `toml:"open_files" json:"open_files"`
+	Locks       int        `toml:"locks" json:"locks"`
+}
+
+// Duration is a time.Duration that is written like "30s".
+type Duration struct{ time.Duration }
+
+// UnmarshalText implements encoding.TextUnmarshaler.
+func (d *Duration) UnmarshalText(text []byte) (err error) {
+	if d.Duration, err = time.ParseDuration(strings.TrimSpace(string(text))); err != nil {
+		// This type of error lets the parser name the line of a bare number too.
+		return unstable.NewParserError(text, `%q is not a duration; write one like "30s" or "2m"`, text)
+	}
+	return nil
+}
+
+// MarshalText implements encoding.TextMarshaler.
+func (d Duration) MarshalText() ([]byte, error) { return []byte(d.String()), nil }
+
+// Network is a range of addresses, or one address.
+type Network struct{ netip.Prefix }
+
+// UnmarshalText implements encoding.TextUnmarshaler.
+func (n *Network) UnmarshalText(text []byte) error {
+	spelled := strings.TrimSpace(string(text))
+	prefix, err := netip.ParsePrefix(spelled)
+	if address, addressErr := netip.ParseAddr(spelled); addressErr == nil {
+		prefix, err = address.Prefix(address.BitLen())
+	}
+	if err != nil {
+		return fmt.Errorf("%q is not a network; write one like 10.0.0.0/24 or 10.0.0.7", text)
+	}
+	n.Prefix = prefix.Masked()
+	return nil
+}
+
+// Check reports the first mistake in c, and touches nothing.
+func (c Config) Check() error {
+	_, listenErr := c.listenURLs()
+	_, pairErr := c.pairConfig()
+	serverConfig, err := c.serverConfig(nil)
+	switch {
+	case c.Store == "":
+		return errors.New("no store is named; give --store PATH")
+	case min(c.Size, c.Limits.Buffers, c.Limits.Metadata) < 0 || c.Limits.Connections < 0:
+		return errors.New("a size or a limit cannot be negative")
+	case listenErr != nil:
+		return listenErr
+	case pairErr != nil:
+		return pairErr
+	case err != nil:
+		return err
+	}
+	return serverConfig.Check()
+}
+
+func (c Config) listenURLs() ([]link.URL, error) {
+	if len(c.Listen) == 0 {
+		return []link.URL{{Scheme: link.SHM, Socket: DefaultSocket()}}, nil
+	}
+	var urls []link.URL
+	for _, text := range c.Listen {
+		url, err := link.Parse(text)
+		if err != nil {
+			return nil, err
+		}
+		if url.Export != "" {
+			return nil, fmt.Errorf("%s names an export, but a listener serves them all; leave the name out", text)
+		}
+		urls = append(urls, url)
+	}
+	return urls, nil
+}
+
+// DefaultSocket returns where a server of this user listens unless told.
+func DefaultSocket() string {
+	dir := filepath.Join(os.TempDir(), fmt.Sprintf("crfs-%d", os.Geteuid()))
+	if runtimeDir := os.Getenv("XDG_RUNTIME_DIR"); os.Geteuid() == 0 {
+		dir = "/run/crfs"
+	} else if filepath.IsAbs(runtimeDir) {
+		dir = filepath.Join(runtimeDir, "crfs")
+	}
+	return filepath.Join(dir, "crfsd.sock")
+}
+
+func (c Config) serverConfig(log *slog.Logger) (server.Config, error) {
+	config := server.Config{
+		Lease:                   c.Lease.Duration,
+		Grace:                   c.Grace.Duration,
+		ReadAfterWriteIsDurable: c.ReadAfterWriteIsDurable,
+		Limits:                  server.Limits{Sessions: c.Limits.Sessions, Opens: c.Limits.OpenFiles, Locks: c.Limits.Locks},
+		Drain:                   server.Drain{Location: c.Drain.Location, BytesPerSecond: int64(c.Drain.Rate), Parallel: c.Drain.Parallel},
+		Logger:                  log,
+	}
+	for _, e := range c.Exports {
+		key, err := ReadKey(e.KeyFile)
+		if err != nil {
+			return config, err
+		}
+		export := server.Export{Name: strings.Trim(e.Name, "/"), ReadOnly: e.ReadOnly, NoRootSquash: e.NoRootSquash, QuotaBytes: int64(e.Quota), Key: key}
+		for _, network := range e.Allow {
+			export.Allow = append(export.Allow, network.Prefix)
+		}
+		config.Exports = append(config.Exports, export)
+	}
+	return config, nil
+}
+
+func (l Limits) transport() oncrpc.Limits {
+	return oncrpc.Limits{Connections: l.Connections, StagingBytes: int(l.Buffers)}
+}
+
+// ReadKey returns the shared key in a file, or nil if path is empty. White
+// space around the key does not count, since editors add it.
+func ReadKey(path string) ([]byte, error) {
+	if path == "" {
+		return nil, nil
+	}
+	info, err := os.Stat(path)
+	switch {
+	case err != nil:
+		return nil, fmt.Errorf("read the key: %w; 'crfsd keygen' makes one", err)
+	case !info.Mode().IsRegular():
+		return nil, fmt.Errorf("the key %s is not a file; 'crfsd keygen' makes one", path)
+	case info.Mode()&0o007 != 0:
+		return nil, fmt.Errorf("the key %s is open to every user; run chmod 600 on it", path)
+	}
+	text, err := os.ReadFile(path)
+	if err != nil {
+		return nil, fmt.Errorf("read the key: %w", err)
+	}
+	key := bytes.TrimSpace(bytes.TrimPrefix(text, byteOrderMark))
+	if len(key) < server.MinKeyBytes {
+		return nil, fmt.Errorf("the key %s has fewer than %d bytes; 'crfsd keygen' makes a strong one", path, server.MinKeyBytes)
+	}
+	return key, nil
+}

@@ -1,0 +1,80 @@
+package daemon
+
+import (
+	"net/netip"
+	"os"
+	"path/filepath"
+	"reflect"
+	"strings"
+	"testing"
+	"time"
+)
+
+const sampleFile = `store = "my stores/a"
+size = "1.5T"
+listen = ["tcp://:2049"]
+lease = "10s"
+
+[[export]]
+name = "project"
+allow = ["10.0.0.9/24", "10.1.0.7"]
+quota = 4096
+`
+
+func load(t *testing.T, dir, text string) (Config, error) {
+	path := filepath.Join(dir, "crfsd.toml")
+	if err := os.WriteFile(path, []byte(text), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	return Load(path)
+}
+
+func TestLoadReadsTheSameHoweverTheFileWasSaved(t *testing.T) {
+	dir := t.TempDir()
+	want := Config{
+		Store: dir + "/my stores/a", Size: 3 << 39, Listen: []string{"tcp://:2049"}, Lease: Duration{10 * time.Second},
+		Exports: []Export{{Name: "project", Quota: 4096, Allow: []Network{{netip.MustParsePrefix("10.0.0.0/24")}, {netip.MustParsePrefix("10.1.0.7/32")}}}},
+	}
+	windows := strings.ReplaceAll(sampleFile, "\n", "\r\n")
+	for _, text := range []string{sampleFile, windows, "\uFEFF" + windows, strings.TrimSpace(sampleFile)} {
+		if got, err := load(t, dir, text); err != nil || !reflect.DeepEqual(got, want) {
+			t.Errorf("%q gave %+v, %v", text, got, err)
+		}
+	}
+}
+
+func TestARelativeDrainStartsAtTheFilesDirectory(t *testing.T) {
+	dir := t.TempDir()
+	for written, want := range map[string]string{"copies": dir + "/copies", "s3://bucket/a": "s3://bucket/a"} {
+		if got, err := load(t, dir, "[drain]\nlocation = '"+written+"'"); err != nil || got.Drain.Location != want {
+			t.Errorf("%s gave %q, %v", written, got.Drain.Location, err)
+		}
+	}
+}
+
+func TestLoadNamesTheLineOfAMistake(t *testing.T) {
+	for _, c := range []struct{ right, wrong, want string }{
+		{"quota", "quotas", `line 9: there is no key "export.quotas"`},
+		{"[[export]]", "[[exports]]", `line 6: there is no key "exports"`},
+		{"1.5T", "1,5T", `line 2: "1,5T" is not a size`},
+		{"4096", `"-1"`, `line 9: "-1" is not a size`},
+		{`"10s"`, "10", `line 4: "10" is not a duration`},
+		{"10.1.0.7", "10.1.0.*", `line 8: "10.1.0.*" is not a network`},
+		{`"project"`, "project", "line 7: "},
+		{"store", "s\x00t\x00", "save it again as UTF-8"},
+	} {
+		if _, err := load(t, t.TempDir(), strings.Replace(sampleFile, c.right, c.wrong, 1)); err == nil || !strings.Contains(err.Error(), c.want) {
+			t.Errorf("with %s: %v; want %s", c.wrong, err, c.want)
+		}
+	}
+}
+
+func TestThePackagedFileIsValid(t *testing.T) {
+	config, err := Load("../../../packaging/crfsd.toml")
+	if err == nil {
+		err = config.Check()
+	}
+	if err != nil {
+		t.Error(err)
+	}
+}

@@ -1,0 +1,79 @@
+package daemon
+
+import (
+	"errors"
+	"fmt"
+	"os"
+
+	"github.com/crfs/crfs/internal/cli/size"
+	"github.com/crfs/crfs/internal/store/medium"
+	"github.com/crfs/crfs/persist"
+)
+
+// openMedium opens the medium at path, and creates a missing file if a size is given.
+func openMedium(path string, wanted size.Bytes) (*medium.Device, error) {
+	device, err := medium.Open(path, medium.Options{SizeBytes: int64(wanted)})
+	if err != nil {
+		return nil, err
+	}
+	if info := device.Info(); wanted&^4095 > size.Bytes(info.SizeBytes) {
+		return nil, errors.Join(fmt.Errorf("%s holds %v and cannot grow to %v; give a smaller --size or none", path, size.Bytes(info.SizeBytes), wanted), device.Close())
+	}
+	return device, nil
+}
+
+// abandon closes a medium, and removes it if it was only just created.
+func abandon(device *medium.Device) error {
+	if info := device.Info(); info.Created {
+		return errors.Join(os.Remove(info.Path), device.Close())
+	}
+	return device.Close()
+}
+
+// openStore opens the store on m. With mayFormat it first formats a blank medium.
+func openStore(m medium.Medium, mayFormat bool, options persist.Options) (*persist.Store, error) {
+	store, err := persist.Open(m, options)
+	if errors.Is(err, persist.ErrBlank) && mayFormat {
+		if err = persist.Format(m, persist.FormatOptions{}); err == nil {
+			store, err = persist.Open(m, options)
+		}
+	}
+	return store, Explain(m.Info().Path, err)
+}
+
+// Format makes an empty store. Only with force does it destroy what is there.
+func Format(path string, wanted size.Bytes, force bool) error {
+	device, err := openMedium(path, wanted)
+	if err != nil {
+		return err
+	}
+	if err := persist.Format(device, persist.FormatOptions{Force: force}); err != nil {
+		return errors.Join(Explain(path, err), abandon(device))
+	}
+	return device.Close()
+}
+
+// Explain adds the store's path and a remedy to an error of package persist.
+func Explain(path string, err error) error {
+	if err == nil {
+		return nil
+	}
+	for _, known := range []struct {
+		cause  error
+		remedy string
+	}{
+		{persist.ErrBlank, "give --size to format it"},
+		{persist.ErrForeign, "check the path, or destroy its contents with 'crfsd format --force'"},
+		{persist.ErrNotBlank, "check the path, or destroy its contents with 'crfsd format --force'"},
+		{persist.ErrUnsupported, "use the newer crfs that wrote it"},
+		{persist.ErrCut, "extend it to its old size, as with truncate -s, and then check it"},
+		{persist.ErrNoSuperblock, "it cannot be repaired, so use its mirror, or give a new store its --drain"},
+		{persist.ErrDamaged, "run 'crfsd check' on it"},
+		{persist.ErrTooSmall, "give a larger --size"},
+	} {
+		if errors.Is(err, known.cause) {
+			return fmt.Errorf("%s: %w; %s", path, err, known.remedy)
+		}
+	}
+	return fmt.Errorf("%s: %w", path, err)
+}

@@ -1,0 +1,174 @@
+package catalog
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"syscall"
+
+	"github.com/crfs/crfs/internal/rpc/crfsproto"
+	"github.com/crfs/crfs/internal/vfs"
+)
+
+// Why there is nothing to restart from. Only ErrNone means that there never was.
+var (
+	ErrNone         = errors.New("no checkpoint has been committed")
+	ErrDamaged      = errors.New("damaged")
+	ErrNotCommitted = errors.New("it is not committed; run 'crfs commit' first")
+)
+
+// errOvertaken means that a checkpoint went away after it was listed.
+var errOvertaken = errors.New("the checkpoints kept changing")
+
+// attempts bounds how often a choice is made afresh.
+const attempts = 10
+
+// Choice is the checkpoint to restart from, and what was passed over.
+type Choice struct {
+	Checkpoint vfs.Checkpoint
+	Damaged    []vfs.Checkpoint // newer ones, newest first
+	InUse      []vfs.Checkpoint // directories that were not set aside, with why as their Problem
+}
+
+// Latest finds the last good checkpoint in parent. With verify it reads each
+// candidate through; without, it skips only those already known to be damaged.
+func (c Catalog) Latest(ctx context.Context, parent string, verify bool) (choice Choice, err error) {
+	for attempt := range attempts {
+		choice, err = c.choose(ctx, parent, verify)
+		// A listing is not atomic, and can miss both a checkpoint and the one that
+		// replaces it. A job starts from zero on ErrNone, so that takes a second look.
+		if !errors.Is(err, errOvertaken) && (attempt > 0 || !errors.Is(err, ErrNone)) {
+			break
+		}
+	}
+	return choice, err
+}
+
+func (c Catalog) choose(ctx context.Context, parent string, verify bool) (choice Choice, err error) {
+	// Asked first, since adoption may bring the parent itself.
+	adoptionProblem, err := c.awaitAdoption(ctx)
+	if err != nil {
+		return choice, err
+	}
+	listing, err := c.List(ctx, parent, false)
+	if err != nil && !errors.Is(err, syscall.ENOENT) {
+		return choice, err
+	}
+	missing := err != nil
+	for _, cp := range slices.Backward(listing.Checkpoints) {
+		if cp.Order != 0 && verify && !vfs.IsSetAside(cp.Name) {
+			if cp, err = c.verified(ctx, parent, cp); err != nil {
+				return choice, err
+			}
+		}
+		if cp.State == vfs.Damaged {
+			choice.Damaged = append(choice.Damaged, cp)
+		} else if cp.State != vfs.Uncommitted {
+			// Adoption goes newest first, so even half done it has hidden nothing newer.
+			choice.Checkpoint = cp
+			return choice, nil
+		}
+	}
+	switch {
+	case adoptionProblem != "":
+		return choice, crfsproto.Errorf(vfs.ErrDrainAway, "the drain may hold checkpoints, and cannot be read: %s", adoptionProblem)
+	case len(choice.Damaged) > 0:
+		return choice, fmt.Errorf("every checkpoint is %w; see 'crfs list'", ErrDamaged)
+	case missing:
+		return choice, fmt.Errorf("%w: the directory does not exist", ErrNone)
+	}
+	return choice, ErrNone
+}
+
+// awaitAdoption waits until a new server offers the drain's checkpoints, or has
+// a problem with that.
+func (c Catalog) awaitAdoption(ctx context.Context) (problem string, err error) {
+	err = poll(ctx, func() (bool, error) {
+		reply, err := c.Call(ctx, "/", "", vfs.CheckpointRequest{Op: vfs.OpExamine})
+		if problem = reply.AdoptionProblem; reply.Adopting {
+			c.report("the server is reading the drain", 0, 0)
+		}
+		return !reply.Adopting || problem != "", err
+	})
+	return problem, err
+}
+
+// verified returns cp as it is after a verification.
+func (c Catalog) verified(ctx context.Context, parent string, cp vfs.Checkpoint) (vfs.Checkpoint, error) {
+	dir := Join(parent, cp.Name)
+	damaged, err := c.Verify(ctx, dir, false)
+	var now vfs.Checkpoint
+	if err == nil {
+		now, err = c.Examine(ctx, dir)
+	}
+	switch {
+	case errors.Is(err, syscall.ENOENT) || errors.Is(err, syscall.ESTALE) || errors.Is(err, ErrNotCommitted):
+		return cp, errOvertaken
+	case err != nil:
+		return cp, fmt.Errorf("verify %q: %w", cp.Name, err)
+	case now.Order != cp.Order || len(damaged) > 0 && now.State != vfs.Damaged:
+		return cp, errOvertaken
+	}
+	return now, nil
+}
+
+// Move is a directory's old name and its new one.
+type Move struct{ From, To string }
+
+// LatestAlone is Latest, and sets aside what a restarted job would trip over.
+// It does so too if there is nothing to restart from.
+func (c Catalog) LatestAlone(ctx context.Context, parent string, verify bool) (choice Choice, moves []Move, err error) {
+	for range attempts {
+		var verdict error
+		if choice, verdict = c.Latest(ctx, parent, verify); !IsVerdict(verdict) {
+			return choice, moves, verdict
+		}
+		more, inUse, err := c.setAside(ctx, parent)
+		choice.InUse = inUse
+		if moves = append(moves, more...); err != nil {
+			return choice, moves, err
+		}
+		// The last commit of a killed job may have landed since the choice.
+		now, err := c.Latest(ctx, parent, false)
+		if !IsVerdict(err) {
+			return choice, moves, err
+		}
+		if now.Checkpoint.Order == choice.Checkpoint.Order {
+			return choice, moves, verdict
+		}
+	}
+	return choice, moves, errOvertaken
+}
+
+// IsVerdict reports whether an error of Latest is an answer, not a failure to find one.
+func IsVerdict(err error) bool {
+	return err == nil || errors.Is(err, ErrNone) || errors.Is(err, ErrDamaged)
+}
+
+// setAside hides the damaged and the uncommitted directories in parent, bar
+// those that are being written.
+func (c Catalog) setAside(ctx context.Context, parent string) (moves []Move, inUse []vfs.Checkpoint, err error) {
+	listing, err := c.List(ctx, parent, false)
+	for _, cp := range listing.Checkpoints {
+		if usable(cp) == nil || vfs.IsSetAside(cp.Name) {
+			continue
+		}
+		moved, err := c.one(ctx, Join(parent, cp.Name), "", vfs.CheckpointRequest{Op: vfs.OpSetAside})
+		if errors.Is(err, syscall.ENOENT) {
+			continue // another rank was first
+		}
+		if err != nil {
+			return moves, inUse, fmt.Errorf("set %q aside: %w", cp.Name, err)
+		}
+		if vfs.IsSetAside(moved.Name) {
+			moves = append(moves, Move{cp.Name, moved.Name})
+		} else if moved.State == vfs.Uncommitted && moved.Problem != "" {
+			inUse = append(inUse, moved)
+		}
+	}
+	if errors.Is(err, syscall.ENOENT) {
+		err = nil
+	}
+	return moves, inUse, err
+}

@@ -1,0 +1,181 @@
+package remote
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/crfs/crfs/internal/rpc/crfsproto"
+	"github.com/crfs/crfs/internal/rpc/link"
+	"github.com/crfs/crfs/internal/rpc/oncrpc"
+	"github.com/crfs/crfs/internal/rpc/xdr"
+	"github.com/crfs/crfs/internal/vfs"
+)
+
+// The pauses between tries of a call that the server put off.
+const (
+	firstPause = time.Millisecond
+	maxPause   = 200 * time.Millisecond
+)
+
+// call is one procedure call.
+type call struct {
+	proc          crfsproto.Proc
+	who           vfs.Cred
+	args, results xdr.Message // either may be nil
+	maxResults    int         // if they may pass 400 bytes
+	changes       bool        // it must take effect exactly once
+
+	payload, into []byte
+	filled        int // of into, once answered
+}
+
+// stamp is the slot and sequence number of a change, or zero.
+type stamp struct {
+	slot     uint32
+	sequence uint64
+}
+
+// slot is the right to have one change in flight.
+type slot stamp
+
+func newSlots() chan *slot {
+	slots := make(chan *slot, crfsproto.Slots)
+	for i := range uint32(crfsproto.Slots) {
+		slots <- &slot{slot: i}
+	}
+	return slots
+}
+
+// attempt is one try at an exchange, on one connection.
+type attempt struct {
+	*attachment
+	stamp
+	repeated bool // an earlier try was cut off
+}
+
+// do makes a call, through any number of connections.
+func (fs *FS) do(ctx context.Context, c call) error {
+	return fs.run(ctx, c.changes, func(try attempt) error { return try.send(ctx, try.stamp, &c) })
+}
+
+// runner is FS.run, or FS.replay for a caller that takes ErrLater as an answer.
+type runner func(ctx context.Context, changes bool, exchange func(attempt) error) error
+
+// run repeats an exchange until a server has given it a final answer.
+func (fs *FS) run(ctx context.Context, changes bool, exchange func(attempt) error) error {
+	for pause := firstPause; ; pause = min(2*pause, maxPause) {
+		if err := fs.replay(ctx, changes, exchange); !errors.Is(err, vfs.ErrLater) {
+			return err
+		}
+		// No slot is held here, so those who wait cannot starve the call that would free them.
+		if !fs.sleep(ctx, pause) {
+			return errors.Join(context.Cause(ctx), context.Cause(fs.life))
+		}
+	}
+}
+
+func (fs *FS) sleep(ctx context.Context, pause time.Duration) (completed bool) {
+	select {
+	case <-time.After(pause):
+		return true
+	case <-ctx.Done():
+	case <-fs.life.Done():
+	}
+	return false
+}
+
+// replay repeats an exchange, with one stamp, until a connection carries it through.
+func (fs *FS) replay(ctx context.Context, changes bool, exchange func(attempt) error) error {
+	var try attempt
+	if changes {
+		held := <-fs.slots
+		defer func() { fs.slots <- held }()
+		held.sequence++
+		try.stamp = stamp(*held)
+	}
+	var doubtful uint64 // the session in which the change may have been made
+	return fs.link.Run(ctx, func(conn *link.Conn) (err error) {
+		if try.attachment, err = fs.attachmentOf(conn); err != nil {
+			return err
+		}
+		if changes && doubtful != 0 && doubtful != try.session() {
+			return errInDoubt
+		}
+		switch err = exchange(try); {
+		case errors.Is(err, oncrpc.ErrDisconnected):
+			doubtful, try.repeated = try.session(), true
+		case errors.Is(err, vfs.ErrSessionLost) && fromServer(err) && fs.life.Err() == nil:
+			// This try did nothing, and the next connection brings a new session.
+			return fmt.Errorf("%w: %s", oncrpc.ErrDisconnected, err.Error())
+		case errors.Is(err, vfs.ErrLater):
+			fs.counters.deferrals.Add(1)
+		}
+		return err
+	})
+}
+
+var errInDoubt = fmt.Errorf("%w while a change was in flight, which may or may not have been made", vfs.ErrSessionLost)
+
+// fromServer reports whether err is a server's answer, and not this end's own finding.
+func fromServer(err error) bool {
+	_, ok := errors.AsType[*crfsproto.Error](err)
+	return ok
+}
+
+// holding wraps an exchange that reads or changes the record of opens and
+// locks, so that it never overlaps the preparing of a connection.
+func (fs *FS) holding(exchange func(attempt) error) func(attempt) error {
+	return func(try attempt) error {
+		fs.settled.RLock()
+		defer fs.settled.RUnlock()
+		select {
+		case <-try.conn.Done(): // the record may already be its successor's
+			return oncrpc.ErrDisconnected
+		default:
+			return exchange(try)
+		}
+	}
+}
+
+// attachmentOf returns what was agreed on conn, unless a successor has replaced it.
+func (fs *FS) attachmentOf(conn *link.Conn) (*attachment, error) {
+	if at := fs.attached.Load(); at.conn == conn {
+		return at, nil
+	}
+	return nil, oncrpc.ErrDisconnected
+}
+
+// send makes a call once, on this connection.
+func (at *attachment) send(ctx context.Context, st stamp, c *call) error {
+	args := xdr.Encoder(make([]byte, 0, 256))
+	header := crfsproto.Header{Session: at.session(), Slot: st.slot, Sequence: st.sequence, Who: c.who}
+	if header.Code(args); c.args != nil {
+		c.args.Code(args)
+	}
+	message := oncrpc.Call{
+		Procedure: c.proc.Procedure(), Args: args.Bytes(), Payload: c.payload,
+		MaxResults: max(4+c.maxResults, crfsproto.MaxVerdictBytes),
+	}
+	if c.into != nil {
+		message.Into, message.PayloadAt = c.into, crfsproto.DataAt
+	}
+	reply, err := at.conn.Do(ctx, &message)
+	if refusal, ok := errors.AsType[oncrpc.Refusal](err); ok && refusal.Code == oncrpc.SystemError && at.session() != 0 {
+		// The server is stopping, or is no longer the primary.
+		return fmt.Errorf("%w: %w", oncrpc.ErrDisconnected, err)
+	} else if err != nil {
+		return err
+	}
+	c.filled = reply.PayloadBytes
+	results := xdr.Decoder(reply.Results)
+	var verdict crfsproto.Verdict
+	if verdict.Code(results); verdict.Err == nil && c.results != nil {
+		c.results.Code(results)
+	}
+	if results.Err() != nil {
+		return fmt.Errorf("the server's reply to CRFS procedure %d: %w", c.proc, results.Err())
+	}
+	return verdict.Err
+}

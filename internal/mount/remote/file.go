@@ -1,0 +1,211 @@
+package remote
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"syscall"
+
+	"github.com/crfs/crfs/internal/rpc/crfsproto"
+	"github.com/crfs/crfs/internal/rpc/xdr"
+	"github.com/crfs/crfs/internal/vfs"
+)
+
+// File is a file that is open at the server.
+type File struct {
+	fs     *FS
+	id     crfsproto.OpenID
+	handle vfs.Handle
+	access vfs.Access
+	who    vfs.Cred
+
+	// Guarded by FS.settled.
+	session uint64
+	grant   crfsproto.Grant
+
+	lost   atomic.Pointer[error]
+	closed atomic.Bool
+}
+
+var (
+	_ vfs.File     = (*File)(nil)
+	_ vfs.Locker   = (*File)(nil)
+	_ vfs.Deferrer = (*File)(nil)
+)
+
+// openTable is what the session has open.
+type openTable struct {
+	lastID atomic.Uint64
+	owed   []crfsproto.Close // guarded by FS.settled
+
+	mu    sync.Mutex
+	files map[crfsproto.OpenID]*File
+}
+
+func (t *openTable) add(f *File) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.files[f.id] = f
+}
+
+func (t *openTable) remove(f *File) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	delete(t.files, f.id)
+}
+
+func (t *openTable) count() int {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return len(t.files)
+}
+
+func (t *openTable) all() []*File {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return slices.Collect(maps.Values(t.files))
+}
+
+func (fs *FS) newFile(who vfs.Cred, access vfs.Access) *File {
+	who.Groups = slices.Clone(who.Groups)
+	return &File{fs: fs, id: crfsproto.OpenID(fs.opens.lastID.Add(1)), access: access, who: who}
+}
+
+func (fs *FS) Create(who vfs.Cred, dir vfs.Handle, name string, perm uint32, access vfs.Access) (vfs.File, vfs.Entry, error) {
+	f := fs.newFile(who, access)
+	args := crfsproto.Create{ID: f.id, At: crfsproto.Name{In: dir, Name: name}, Perm: perm, Access: access}
+	attr, err := f.open(call{proc: crfsproto.ProcCreate, args: &args, changes: true}, vfs.Incomplete)
+	if err != nil {
+		return nil, vfs.Entry{}, err
+	}
+	return f, vfs.Entry{Handle: f.handle, Attr: attr}, nil
+}
+
+func (fs *FS) Open(who vfs.Cred, h vfs.Handle, access vfs.Access) (vfs.File, vfs.Attr, error) {
+	f := fs.newFile(who, access)
+	attr, err := f.open(call{proc: crfsproto.ProcOpen, args: &crfsproto.Open{ID: f.id, Handle: h, Access: access}}, vfs.Complete)
+	if err != nil {
+		return nil, vfs.Attr{}, err
+	}
+	return f, attr, nil
+}
+
+// open makes the call that opens f. If that is abandoned, the open that it may
+// have made is closed later, with the given outcome.
+func (f *File) open(c call, abandoned vfs.Outcome) (vfs.Attr, error) {
+	var opened crfsproto.Opened
+	fs, ctx := f.fs, context.Background()
+	c.who, c.results = f.who, &opened
+	err := fs.run(ctx, c.changes, fs.holding(func(try attempt) error {
+		if err := try.send(ctx, try.stamp, &c); err != nil {
+			return err
+		}
+		f.handle, f.grant, f.session = opened.Grant.Handle, opened.Grant, try.session()
+		fs.opens.add(f)
+		return nil
+	}))
+	f.oweClose(err, abandoned)
+	return opened.Attr, err
+}
+
+func (f *File) oweClose(err error, outcome vfs.Outcome) {
+	f.fs.owe(err, func() { f.fs.opens.owed = append(f.fs.opens.owed, crfsproto.Close{ID: f.id, Outcome: outcome}) })
+}
+
+func (f *File) Close(outcome vfs.Outcome) error {
+	if f.closed.Swap(true) {
+		return syscall.EBADF
+	}
+	fs, ctx := f.fs, context.Background()
+	fs.opens.remove(f)
+	args := crfsproto.Close{ID: f.id, Outcome: outcome}
+	err := fs.run(ctx, false, fs.holding(func(try attempt) error {
+		if f.session != try.session() {
+			if f.access&vfs.Write != 0 {
+				f.lose(errFileLost)
+			}
+			return nil
+		}
+		if f.failure() != nil {
+			args.Outcome = vfs.Incomplete
+		}
+		return try.send(ctx, stamp{}, try.closeCall(args))
+	}))
+	if f.oweClose(err, args.Outcome); err != nil {
+		return err
+	}
+	return f.failure()
+}
+
+// closeCall leaves out what this server cannot record. To call the file
+// incomplete instead would keep a restarted job's log out of every snapshot.
+func (at *attachment) closeCall(args crfsproto.Close) *call {
+	if args.Outcome == vfs.Killed && !at.terms.Features.Has(crfsproto.KilledWriters) {
+		args.Outcome = vfs.Complete
+	}
+	return &call{proc: crfsproto.ProcClose, args: &args}
+}
+
+func (f *File) lose(why error) { f.lost.CompareAndSwap(nil, &why) }
+
+// failure returns why the file was lost, or nil.
+func (f *File) failure() error {
+	if why := f.lost.Load(); why != nil {
+		return *why
+	}
+	return nil
+}
+
+// Lost reports whether the server has given this open up.
+func (f *File) Lost() bool { return f.failure() != nil }
+
+func (f *File) usable() error {
+	if f.closed.Load() {
+		return syscall.EBADF
+	}
+	return f.failure()
+}
+
+// run is FS.run for an exchange that needs the file. Any try may be the first
+// in a session that lacks it.
+func (f *File) run(changes bool, exchange func(attempt) error) error {
+	return f.runBy(f.fs.run, changes, exchange)
+}
+
+func (f *File) runBy(run runner, changes bool, exchange func(attempt) error) error {
+	if err := f.usable(); err != nil {
+		return err
+	}
+	return run(context.Background(), changes, func(try attempt) error {
+		if err := f.usable(); err != nil {
+			return err
+		}
+		return exchange(try)
+	})
+}
+
+func (f *File) do(proc crfsproto.Proc, changes bool, args, results xdr.Message) error {
+	return f.run(changes, func(try attempt) error {
+		return try.send(context.Background(), try.stamp, &call{proc: proc, args: args, results: results})
+	})
+}
+
+// Sync has nothing to wait for, since Write is durable when it returns.
+func (f *File) Sync() error { return f.usable() }
+
+func (f *File) Truncate(size int64) (attr vfs.Attr, err error) {
+	err = f.do(crfsproto.ProcTruncate, true, &crfsproto.Truncate{ID: f.id, Size: size}, (*crfsproto.Attr)(&attr))
+	return attr, err
+}
+
+func (f *File) Allocate(mode uint32, offset, length int64) (attr vfs.Attr, err error) {
+	err = f.do(crfsproto.ProcAllocate, true, &crfsproto.Allocate{ID: f.id, Mode: mode, Offset: offset, Length: length}, (*crfsproto.Attr)(&attr))
+	return attr, err
+}
+
+func (f *File) Find(offset int64, whence int) (found int64, err error) {
+	err = f.do(crfsproto.ProcFind, false, &crfsproto.Find{ID: f.id, Offset: offset, Whence: whence}, (*crfsproto.Offset)(&found))
+	return found, err
+}

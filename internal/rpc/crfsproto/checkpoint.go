@@ -1,0 +1,94 @@
+package crfsproto
+
+import (
+	"github.com/crfs/crfs/internal/rpc/xdr"
+	"github.com/crfs/crfs/internal/vfs"
+)
+
+// Both procedures take a CheckpointRequest and give a CheckpointReply.
+const (
+	ProcCheckpointQuery  Proc = 100 // for the operations that change nothing
+	ProcCheckpointChange Proc = 101
+)
+
+const (
+	maxCheckpoints  = 64
+	maxCheckedFiles = 512
+	maxPathBytes    = 4096 // a longer path is cut short
+)
+
+// CheckpointRequest is one operation on a directory.
+type CheckpointRequest vfs.CheckpointRequest
+
+func (r *CheckpointRequest) Code(c *xdr.Codec) {
+	xdr.Word(c, &r.Op)
+	codeHandle(c, &r.Dir)
+	codeHandle(c, &r.Into)
+	codeName(c, &r.Name, vfs.MaxName)
+	c.Bool(&r.Sizes)
+	c.Uint64(&r.Cookie)
+	c.Uint64(&r.Ticket)
+	codePolicy(c, &r.Policy)
+}
+
+// MaxResults bounds the CheckpointReply that answers r.
+func (r *CheckpointRequest) MaxResults() int {
+	if r.Op == vfs.OpList || r.Op == vfs.OpVerify {
+		return 256 << 10
+	}
+	return maxPathBytes + 2048
+}
+
+func codePolicy(c *xdr.Codec, p *vfs.Policy) {
+	keep := int64(p.Keep)
+	if c.Int64(&keep); c.Decoding() {
+		p.Keep = int(keep)
+	}
+	c.Bool(&p.PruneDrain)
+	codeName(c, &p.CommitOn, vfs.MaxName)
+	codeName(c, &p.CommitOnRename, vfs.MaxName)
+}
+
+func codePath(c *xdr.Codec, path *string) {
+	clipped := (*path)[:min(len(*path), maxPathBytes)]
+	if xdr.String(c, &clipped, maxPathBytes); c.Decoding() {
+		*path = clipped
+	}
+}
+
+// CheckpointReply is what an operation returns.
+type CheckpointReply vfs.CheckpointReply
+
+func (r *CheckpointReply) Code(c *xdr.Codec) {
+	xdr.Array(c, &r.Checkpoints, maxCheckpoints, codeCheckpoint)
+	c.Uint64(&r.Cookie)
+	codePolicy(c, &r.Policy)
+	codeVerification(c, &r.Verification)
+	c.Bool(&r.Adopting)
+	text(c, &r.AdoptionProblem)
+}
+
+func codeCheckpoint(c *xdr.Codec, cp *vfs.Checkpoint) {
+	xdr.String(c, &cp.Name, vfs.MaxName)
+	xdr.Word(c, &cp.State)
+	c.Uint64(&cp.Order)
+	xdr.Hyper(c, &cp.Time)
+	c.Int64(&cp.Files)
+	c.Int64(&cp.Bytes)
+	c.Int64(&cp.DrainedBytes)
+	codePath(c, &cp.Copy)
+	text(c, &cp.Problem)
+}
+
+func codeVerification(c *xdr.Codec, v *vfs.Verification) {
+	c.Uint64(&v.Ticket)
+	c.Bool(&v.Done)
+	c.Int64(&v.CheckedBytes)
+	c.Int64(&v.Bytes)
+	xdr.Array(c, &v.Files, maxCheckedFiles, func(c *xdr.Codec, file *vfs.CheckedFile) {
+		codePath(c, &file.Path)
+		c.Int64(&file.Size)
+		c.Uint32(&file.Sum)
+		text(c, &file.Problem)
+	})
+}

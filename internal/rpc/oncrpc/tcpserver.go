@@ -1,0 +1,131 @@
+package oncrpc
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"log/slog"
+	"net"
+	"net/netip"
+	"sync"
+	"time"
+
+	"github.com/crfs/crfs/internal/sys/relay"
+)
+
+const acceptRetryDelay = 50 * time.Millisecond
+
+// TCPListener serves a Service on a TCP port.
+type TCPListener struct {
+	socket    net.Listener
+	service   Service
+	resources *Resources
+	log       *slog.Logger
+
+	ctx     context.Context
+	stop    context.CancelFunc
+	running sync.WaitGroup
+}
+
+// ListenTCP starts to serve on address, which is a host and a port.
+func ListenTCP(address string, service Service, resources *Resources, log *slog.Logger) (*TCPListener, error) {
+	config := net.ListenConfig{KeepAliveConfig: keepAlive}
+	config.SetMultipathTCP(false)
+	socket, err := config.Listen(context.Background(), "tcp", address)
+	if err != nil {
+		return nil, err
+	}
+	l := &TCPListener{socket: socket, service: service, resources: resources, log: log}
+	l.ctx, l.stop = context.WithCancel(context.Background())
+	l.running.Go(l.accept)
+	return l, nil
+}
+
+// Addr returns the address served, with the port that the kernel chose.
+func (l *TCPListener) Addr() netip.AddrPort { return addrPort(l.socket.Addr()) }
+
+// Close ends every connection, and waits until their handlers are closed.
+func (l *TCPListener) Close() error {
+	l.stop()
+	err := l.socket.Close()
+	l.running.Wait()
+	return err
+}
+
+func addrPort(addr net.Addr) netip.AddrPort {
+	tcp, _ := addr.(*net.TCPAddr)
+	mapped := tcp.AddrPort()
+	return netip.AddrPortFrom(mapped.Addr().Unmap(), mapped.Port())
+}
+
+func (l *TCPListener) accept() {
+	for failing := false; ; {
+		socket, err := l.socket.Accept()
+		switch {
+		case errors.Is(err, net.ErrClosed):
+			return
+		case err == nil:
+			l.running.Go(func() { l.serve(socket) })
+		default:
+			if !failing {
+				l.log.Warn("cannot accept connections for now", "error", err)
+			}
+			time.Sleep(acceptRetryDelay)
+		}
+		failing = err != nil
+	}
+}
+
+func (l *TCPListener) serve(socket net.Conn) {
+	s := &stream{resources: l.resources, writer: recordWriter{out: socket}}
+	s.ctx, s.cancel = context.WithCancelCause(l.ctx)
+	context.AfterFunc(s.ctx, func() { _ = socket.Close() }) // nothing is left to lose
+	disconnect := func() { s.fail(errors.New("the server dropped the connection")) }
+	defer disconnect()
+
+	peer := Peer{Transport: "tcp", Addr: addrPort(socket.RemoteAddr()), Local: addrPort(socket.LocalAddr()), Disconnect: disconnect}
+	var err error
+	if s.account, err = l.resources.Open(disconnect); err == nil {
+		defer s.account.Close()
+		peer.Account = s.account
+		s.handler, err = l.service.Admit(peer)
+	}
+	if err != nil {
+		l.resources.LogRefusal(l.log, peer, err)
+		return
+	}
+	s.records = newRecordReader(socket)
+	s.records.moved, s.writer.moved = s.account.moved, s.account.moved
+	l.resources.Relay(s.ctx.Done(), s.work)
+	s.handler.Close()
+	l.log.Debug("a connection ended", "peer", peer.Addr, "cause", context.Cause(s.ctx))
+}
+
+// stream is a served connection.
+type stream struct {
+	resources *Resources
+	account   *Account
+	handler   Handler
+	records   *recordReader
+	writer    recordWriter
+	ctx       context.Context
+	cancel    context.CancelCauseFunc
+}
+
+func (s *stream) fail(cause error) { s.cancel(Disconnected(cause)) }
+
+// work starts with the turn to read.
+func (s *stream) work(turn *relay.Relay) {
+	x := newStreamExchange(s)
+	for {
+		refusal, err := x.read()
+		if err = cmp.Or(context.Cause(s.ctx), err); err != nil {
+			x.release()
+			s.fail(err)
+			return
+		}
+		if !turn.Serve(x.request.Kind(), len(x.payload), func() { x.serve(refusal) }) {
+			return
+		}
+	}
+}

@@ -1,0 +1,144 @@
+package checkpoint
+
+import (
+	"errors"
+	"io/fs"
+	"math"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/crfs/crfs/internal/rpc/crfsproto"
+	"github.com/crfs/crfs/internal/store/drain"
+	"github.com/crfs/crfs/internal/vfs"
+	"github.com/crfs/crfs/persist"
+)
+
+// workPrefix starts the name of a directory that is being removed or adopted.
+const workPrefix = ".crfs-"
+
+func isWork(name string) bool { return name == adoptingName || strings.HasPrefix(name, removingPrefix) }
+
+// refuse gives an errno words of its own, which reach the client.
+func refuse(errno syscall.Errno, format string, args ...any) error {
+	return crfsproto.Errorf(errno, format, args...)
+}
+
+// explain words the store's reason for not sealing a tree.
+func explain(err error) error {
+	cause, ok := errors.AsType[*fs.PathError](err)
+	switch {
+	case !ok:
+		return err
+	case errors.Is(err, persist.ErrOpenForWriting):
+		return refuse(vfs.ErrStillOpen, "%q is still open for writing; close it, or take a snapshot", cause.Path)
+	case errors.Is(err, persist.ErrTorn):
+		return refuse(vfs.ErrNotWhole, "%q had a failed write or lost its writer; write it again or remove it", cause.Path)
+	case errors.Is(err, persist.ErrWriterKilled):
+		return refuse(vfs.ErrNotWhole, "the writer of %q was killed; write it again or remove it", cause.Path)
+	case errors.Is(err, syscall.ENAMETOOLONG):
+		return refuse(syscall.ENAMETOOLONG, "%.100q...: %v; move it higher up", cause.Path, cause.Err)
+	case errors.Is(err, persist.ErrNested):
+		return refuse(syscall.EINVAL, "%v (at %q); uncommit the other one first", persist.ErrNested, cause.Path)
+	}
+	return refuse(vfs.Errno(err), "%q: %v", cause.Path, cause.Err)
+}
+
+// The times since which a writer's death refuses a commit.
+const (
+	anyDeath vfs.Time = 0
+	noDeath  vfs.Time = math.MaxInt64
+)
+
+// triesApart is the longest gap between the tries of one commit that has no ticket.
+const triesApart = 10 * time.Second
+
+// waiter is a commit that is tried again and again while files are open.
+type waiter struct {
+	dir    vfs.Handle
+	ticket uint64 // 0 from an older client, whose commits only time tells apart
+}
+
+type wait struct {
+	since   vfs.Time
+	lastTry time.Time // that found a file open
+}
+
+// commitAsked is one try of an explicit commit. One that has had to wait for
+// its writers does not take their deaths for the end of their work.
+func (s *Service) commitAsked(fs persist.Export, who vfs.Cred, request vfs.CheckpointRequest) error {
+	key, since := waiter{request.Dir, request.Ticket}, noDeath
+	began := vfs.Time(time.Now().Add(-time.Duration(request.Cookie)).UnixNano())
+	if w, known := s.waits.Get(key); known && (key.ticket != 0 || time.Since(w.lastTry) < triesApart) {
+		began = min(began, w.since)
+		since = began
+	} else if request.Cookie != 0 { // it may have waited for its own mount, or for another server
+		since = began
+	}
+	err := s.commit(fs, who, request.Dir, since)
+	if errors.Is(err, vfs.ErrStillOpen) {
+		s.waits.Add(key, wait{began, time.Now()})
+	} else if since != noDeath && errors.Is(err, vfs.ErrNotWhole) {
+		s.noteRefusal(fs.In(persist.Request{}), request.Dir, "a commit that waited for its writers failed: "+err.Error())
+	}
+	return err
+}
+
+func (s *Service) commit(fs persist.Export, who vfs.Cred, dir vfs.Handle, since vfs.Time) error {
+	if dir == fs.Root() {
+		return refuse(syscall.EINVAL, "the top directory cannot be a checkpoint; commit a directory beneath it")
+	}
+	if _, err := fs.SealUnlessKilled(who, dir, since); err != nil {
+		return explain(err)
+	}
+	s.noteRefusal(unstable(fs), dir, "")
+	s.sealed(fs, dir)
+	return nil
+}
+
+func (s *Service) sealed(fs persist.Export, dir vfs.Handle) {
+	s.knownDamage.Purge() // such a file may now be in a checkpoint that is not marked
+	s.refresh(fs, dir)
+}
+
+func (s *Service) uncommit(fs persist.Export, who vfs.Cred, dir vfs.Handle) error {
+	if err := fs.Unseal(who, dir); err != nil {
+		return explain(err)
+	}
+	s.noteRefusal(unstable(fs), dir, "")
+	s.refresh(fs, dir)
+	return nil
+}
+
+// refusalOf returns why a directory stayed uncommitted, if that was noted.
+func refusalOf(fs persist.Export, dir vfs.Handle) string {
+	reason, _ := readNote[drain.Name](fs, dir, refusalNote) // a directory that is gone has none
+	return string(reason)
+}
+
+// noteRefusal keeps a reason for listings, or with an empty one forgets it.
+func (s *Service) noteRefusal(fs persist.Export, dir vfs.Handle, reason string) {
+	var err error
+	switch clipped := clip(reason); {
+	case refusalOf(fs, dir) == string(clipped):
+	case reason == "":
+		err = fs.SetNote(dir, refusalNote, nil)
+	default:
+		err = writeNote(fs, dir, refusalNote, clipped)
+	}
+	if err != nil && !isGone(err) {
+		s.unnoted.Do(func() { s.log.Warn("cannot note why a directory is not committed", "reason", reason, "error", err) })
+	}
+}
+
+func (s *Service) clone(fs persist.Export, who vfs.Cred, request vfs.CheckpointRequest) (vfs.Handle, error) {
+	copied, err := fs.Clone(who, request.Dir, request.Into, request.Name, request.Op == vfs.OpSnapshot)
+	if errors.Is(err, syscall.EEXIST) {
+		return "", refuse(syscall.EEXIST, "%q exists; remove it or choose another name", request.Name)
+	}
+	if err != nil {
+		return "", explain(err)
+	}
+	s.sealed(fs, copied.Handle)
+	return copied.Handle, nil
+}

@@ -1,0 +1,177 @@
+package checkpoint
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"math"
+	"strings"
+	"sync/atomic"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/crfs/crfs/internal/store/drain"
+	"github.com/crfs/crfs/internal/vfs"
+	"github.com/crfs/crfs/persist"
+)
+
+// writeCopy returns the place that the drain was told.
+func (s *Service) writeCopy(ctx context.Context, cp checkpoint, now *transfer, resume bool) (place drain.Place, err error) {
+	entries, handles, err := manifestOf(cp, now)
+	if err != nil {
+		return place, err
+	}
+	sent := make([]atomic.Int64, len(entries))
+	err = s.drain.Write(ctx, cp.Copy, drain.Source{
+		Entries: entries, Spare: s.spare, Resume: resume,
+		Open: func(ctx context.Context, index int) (io.ReaderAt, error) {
+			file, err := cp.fs.Stateless(root, handles[index], vfs.Read)
+			return &outgoing{s, ctx, cp, now, handles[index], file, entries[index].Path, &sent[index]}, err
+		},
+		Copied: func(index int) { now.doneBytes.Add(entries[index].Size - sent[index].Load()) },
+		Place: func() (_ drain.Place, err error) {
+			place, err = s.placeOf(cp)
+			return place, cmp.Or(cp.stands(), err)
+		},
+	})
+	if err != nil {
+		return place, err
+	}
+	// A restored file may still read from an older copy, which may be deleted by hand.
+	return place, evictFiles(cp, entries, false)
+}
+
+// outgoing reads a file for the drain, at the pace allowed.
+type outgoing struct {
+	service   *Service
+	ctx       context.Context
+	cp        checkpoint
+	transfer  *transfer
+	handle    vfs.Handle
+	file      persist.File
+	path      drain.Name
+	sentBytes *atomic.Int64
+}
+
+func (o *outgoing) ReadAt(into []byte, offset int64) (int, error) {
+	if err := cmp.Or(o.service.pacer.wait(o.ctx, len(into)), o.cp.stands()); err != nil {
+		return 0, err
+	}
+	count, err := o.file.Read(into, offset)
+	if err == nil && count < len(into) {
+		err = io.EOF
+	}
+	o.sentBytes.Add(int64(count))
+	o.transfer.doneBytes.Add(int64(count))
+	o.service.counters.drainedBytes.Add(uint64(count))
+	return count, o.transfer.notice(string(o.path), err)
+}
+
+// NextData implements drain.Sparse.
+func (o *outgoing) NextData(offset int64) int64 {
+	if origin, evicted, err := originOf(o.cp.fs, o.handle); evicted && err == nil {
+		return o.service.drain.NextData(o.ctx, origin, offset)
+	}
+	next, err := o.file.Find(offset, unix.SEEK_DATA)
+	switch {
+	case errors.Is(err, syscall.ENXIO):
+		return math.MaxInt64
+	case err != nil:
+		return offset
+	}
+	return next
+}
+
+// notice keeps damage in the source apart from the drain's own failures.
+func (t *transfer) notice(path string, err error) error {
+	if isDamage(err) {
+		problem := fmt.Sprintf("%q: %v", path, err)
+		t.damage.Store(&problem)
+	}
+	return err
+}
+
+func manifestOf(cp checkpoint, now *transfer) (entries []drain.Entry, handles []vfs.Handle, err error) {
+	firstNames := map[vfs.Handle]drain.Name{}
+	err = walk(cp.fs, root, cp.seal.Dir, func(path string, file vfs.Entry) error {
+		entry, err := entryOf(cp.fs, path, file)
+		if !isDir(file.Attr) && file.Attr.Nlink > 1 {
+			if entry.LinkTo = firstNames[file.Handle]; entry.LinkTo == "" {
+				firstNames[file.Handle] = entry.Path
+			}
+		}
+		entries, handles = append(entries, entry), append(handles, file.Handle)
+		return now.notice(path, err)
+	})
+	return entries, handles, err
+}
+
+func entryOf(fs persist.Export, path string, file vfs.Entry) (entry drain.Entry, err error) {
+	attr := file.Attr
+	entry = drain.Entry{
+		Path: drain.Name(path), Mode: attr.Mode, UID: attr.UID, GID: attr.GID,
+		Atime: attr.Atime, Mtime: attr.Mtime, Major: attr.Major, Minor: attr.Minor,
+	}
+	switch attr.Type() {
+	case syscall.S_IFREG:
+		entry.Size = attr.Size
+		entry.Sum, err = sumOf(fs, file.Handle)
+	case syscall.S_IFLNK:
+		var target string
+		target, err = fs.ReadLink(root, file.Handle)
+		entry.Target = drain.Name(target)
+	}
+	if err != nil {
+		return entry, err
+	}
+	names, err := fs.ListXattr(root, file.Handle)
+	for _, name := range names {
+		value, err := fs.GetXattr(root, file.Handle, name)
+		if err != nil {
+			return entry, err
+		}
+		entry.Xattrs = append(entry.Xattrs, drain.Xattr{Name: drain.Name(name), Value: value})
+	}
+	return entry, err
+}
+
+func sumOf(fs persist.Export, h vfs.Handle) (uint32, error) {
+	if origin, evicted, err := originOf(fs, h); evicted || err != nil {
+		return origin.Sum, err
+	}
+	file, err := fs.Stateless(root, h, vfs.Read)
+	if err != nil {
+		return 0, err
+	}
+	return file.Sum()
+}
+
+func (s *Service) orderOf(cp checkpoint) uint64 {
+	return cmp.Or(cp.AdoptedOrder, s.adoptionOf(cp.fs).LastOrder+cp.seal.Sequence)
+}
+
+func (s *Service) placeOf(cp checkpoint) (drain.Place, error) {
+	at, err := cp.fs.Path(cp.seal.Dir)
+	place := drain.Place{
+		Export: drain.Name(cp.fs.Name()), Path: drain.Name(at), Store: s.store.Info().UUID,
+		Order: s.orderOf(cp), Committed: cp.committed().UTC(),
+	}
+	if err != nil {
+		return place, err
+	}
+	dir, names := vfs.Entry{Handle: cp.fs.Root()}, strings.Split(at, "/")
+	for _, name := range names[:len(names)-1] {
+		if dir, err = cp.fs.Lookup(root, dir.Handle, name); err != nil {
+			return place, fmt.Errorf("%q is being renamed: %w", at, err)
+		}
+		ancestor, err := entryOf(cp.fs, name, dir)
+		if err != nil {
+			return place, err
+		}
+		place.Ancestors = append(place.Ancestors, ancestor)
+	}
+	return place, nil
+}

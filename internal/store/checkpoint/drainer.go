@@ -1,0 +1,172 @@
+package checkpoint
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"path"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/crfs/crfs/internal/store/drain"
+	"github.com/crfs/crfs/internal/vfs"
+)
+
+// transfer is the drain's work on one checkpoint. While it lasts, neither the
+// pass of another parent nor the pruner touches that copy.
+type transfer struct {
+	copy      drain.ID
+	doneBytes atomic.Int64
+	damage    atomic.Pointer[string] // found in the source
+}
+
+// drainParent goes oldest first, so that space can be freed early. A checkpoint
+// that fails does not hold up the others.
+func (s *Service) drainParent(ctx context.Context, parent vfs.Handle) error {
+	defer s.pruner.wake(everything)
+	mark, err := s.awaitSurvey(ctx)
+	if err != nil {
+		return err
+	}
+	for rank := uint64(0); ctx.Err() == nil; {
+		cp, now := s.beginTransfer(parent, rank)
+		if now == nil {
+			break
+		}
+		failure := s.drainOne(ctx, cp, now, &mark)
+		s.endTransfer(cp, failure)
+		if rank = cp.rank() + 1; failure == nil && s.drainer.crowded() {
+			s.drainer.wake(parent) // at the back of the queue
+			break
+		}
+	}
+	return withIndex(s, func(ix *index) error {
+		if f := ix.families[parent]; f != nil {
+			if i := slices.IndexFunc(f.toDrain, func(e *entry) bool { return e.failure != nil }); i >= 0 {
+				return f.toDrain[i].failure
+			}
+		}
+		return nil
+	})
+}
+
+// beginTransfer takes a parent's next checkpoint from a rank on, if there is one.
+// One that has just failed sits out its pause, however many commits come.
+func (s *Service) beginTransfer(parent vfs.Handle, rank uint64) (checkpoint, *transfer) {
+	ix, now := &s.index, time.Now()
+	ix.mu.Lock()
+	defer ix.mu.Unlock()
+	f := ix.families[parent]
+	if f == nil {
+		return checkpoint{}, nil
+	}
+	for _, e := range f.toDrain[f.toDrain.search(rank):] {
+		if (e.failure == nil || !now.Before(e.retryAt)) && ix.transfers[e.seal.Sequence] == nil {
+			t := &transfer{copy: cmp.Or(e.Copy, drain.NewID(e.name, e.committed()))}
+			ix.transfers[e.seal.Sequence] = t
+			return e.checkpoint, t
+		}
+	}
+	return checkpoint{}, nil
+}
+
+func (s *Service) endTransfer(cp checkpoint, failure error) {
+	ix := &s.index
+	s.refresh(cp.fs, cp.seal.Dir)
+	ix.mu.Lock()
+	defer ix.mu.Unlock()
+	delete(ix.transfers, cp.seal.Sequence)
+	e := ix.byDir[cp.seal.Dir]
+	if e == nil || e.seal != cp.seal || !e.needsDrain() {
+		return
+	}
+	if failure != nil {
+		failure = fmt.Errorf("drain %s: %w", s.drain, failure)
+		e.pause = nextPause(e.pause)
+		e.retryAt = time.Now().Add(e.pause)
+		s.evictor.wake(everything) // which may have been waiting for it
+	}
+	ix.amend(e, func() { e.failure = failure })
+	s.drainer.wake(e.parent) // it may have moved meanwhile, even to another parent
+}
+
+// drainProgress describes a checkpoint that needs the drain.
+func (s *Service) drainProgress(cp checkpoint) (doneBytes int64, problem string) {
+	ix, failure := &s.index, s.sighting.Load().unready
+	ix.mu.Lock()
+	defer ix.mu.Unlock()
+	if now := ix.transfers[cp.seal.Sequence]; now != nil {
+		doneBytes = now.doneBytes.Load()
+	}
+	if e := ix.byDir[cp.seal.Dir]; e != nil {
+		failure = cmp.Or(failure, e.failure)
+	}
+	if failure != nil {
+		problem = failure.Error()
+	}
+	return doneBytes, problem
+}
+
+func (s *Service) drainOne(ctx context.Context, cp checkpoint, now *transfer, mark *string) error {
+	if err := cmp.Or(cp.stands(), s.claim(ctx, mark)); err != nil {
+		return err
+	}
+	if s.waitsToDrain(cp) {
+		return s.copyOut(ctx, cp, now, *mark)
+	}
+	place, err := s.placeOf(cp)
+	if err != nil || isWork(path.Base(string(place.Path))) {
+		return err
+	}
+	if err := s.drain.SetPlace(ctx, cp.Copy, place); err != nil {
+		return err
+	}
+	return s.recordPlace(cp, place, *mark, false)
+}
+
+// recordPlace notes what the drain was told, unless a survey has overtaken that.
+func (s *Service) recordPlace(cp checkpoint, place drain.Place, mark string, copied bool) error {
+	s.surveying.Lock()
+	defer s.surveying.Unlock()
+	if s.adoptionOf(cp.fs).Mark != mark {
+		return errReplaced
+	}
+	if place.Order != s.orderOf(cp) {
+		place.Path = ""
+	}
+	return s.update(&cp, func(r *record) {
+		if r.Placed = place.Path; copied {
+			r.DrainedTo = s.drain.String()
+		}
+	})
+}
+
+func (s *Service) copyOut(ctx context.Context, cp checkpoint, now *transfer, mark string) error {
+	resume := cp.Copy != ""
+	if !resume {
+		// If the checkpoint is withdrawn half way, this has its remains deleted.
+		if err := loosen(cp.fs, now.copy); err != nil {
+			return err
+		}
+		if err := s.update(&cp, func(r *record) { r.Copy = now.copy }); err != nil {
+			return err
+		}
+	}
+	place, err := s.writeCopy(ctx, cp, now, resume)
+	if problem := now.damage.Load(); problem != nil {
+		return s.setDamage(cp, *problem)
+	}
+	if err = cmp.Or(err, s.expectMark(ctx, mark)); err != nil {
+		return err
+	}
+	if err := fasten(cp.fs, cp.Copy); err != nil {
+		return err
+	}
+	if err := s.recordPlace(cp, place, mark, true); err != nil {
+		return err
+	}
+	s.counters.drained.Add(1)
+	s.log.Info("drained a checkpoint", "export", cp.fs.Name(), "path", string(place.Path), "copy", s.drain.FilesOf(cp.Copy))
+	return nil
+}

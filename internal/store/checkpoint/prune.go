@@ -1,0 +1,69 @@
+package checkpoint
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"sync"
+
+	"github.com/crfs/crfs/internal/store/drain"
+	"github.com/crfs/crfs/internal/vfs"
+	"github.com/crfs/crfs/persist"
+)
+
+// loosen has a copy deleted once nothing needs it, and fasten takes that back.
+func loosen(fs persist.Export, id drain.ID) error {
+	return writeNote(fs, fs.Root(), looseNote+string(id), true)
+}
+
+func fasten(fs persist.Export, id drain.ID) error {
+	return fs.SetNote(fs.Root(), looseNote+string(id), nil)
+}
+
+// deleteLoose is the pruner's pass. It spares a copy while any file still reads
+// from it, such as one in a restored directory.
+func (s *Service) deleteLoose(ctx context.Context, _ vfs.Handle) (err error) {
+	survey := sync.OnceValues(func() (string, error) { return s.awaitSurvey(ctx) })
+	for _, sh := range s.exports {
+		loose, failure := notedCopies(sh.fs, looseNote)
+		err = cmp.Or(err, failure)
+		for _, id := range loose {
+			if s.isNeeded(id) {
+				continue
+			}
+			mark, failure := survey()
+			if failure != nil {
+				return failure
+			}
+			if s.isNeeded(id) { // the survey has adopted it
+				continue
+			}
+			// Its checkpoint may have finished draining, and then gone, since the listing.
+			if still, failure := readNote[bool](sh.fs, sh.fs.Root(), looseNote+string(id)); !still {
+				err = cmp.Or(err, failure)
+				continue
+			}
+			if failure := cmp.Or(s.drain.Delete(ctx, id), s.expectMark(ctx, mark)); failure != nil {
+				err = cmp.Or(err, fmt.Errorf("delete %s: %w", s.drain.FilesOf(id), failure))
+			} else if failure := fasten(sh.fs, id); failure != nil {
+				return failure
+			}
+		}
+	}
+	return err
+}
+
+func (s *Service) isNeeded(id drain.ID) bool { return s.isOwned(id) || s.store.SourceInUse(string(id)) }
+
+// isOwned reports whether a copy is that of a checkpoint, or is being written.
+func (s *Service) isOwned(id drain.ID) bool {
+	return withIndex(s, func(ix *index) bool {
+		for _, now := range ix.transfers {
+			if now.copy == id {
+				return true
+			}
+		}
+		e := ix.byCopy[id]
+		return e != nil && !s.dropped(e)
+	})
+}

@@ -1,0 +1,192 @@
+package checkpoint
+
+import (
+	"cmp"
+	"path"
+
+	"github.com/crfs/crfs/internal/store/drain"
+	"github.com/crfs/crfs/internal/vfs"
+	"github.com/crfs/crfs/persist"
+)
+
+// buildIndex wakes the workers for all that it finds.
+func (s *Service) buildIndex() {
+	s.index = index{
+		byDir: map[vfs.Handle]*entry{}, byCopy: map[drain.ID]*entry{}, families: map[vfs.Handle]*family{},
+		beneath: map[step]map[*entry]struct{}{}, transfers: map[uint64]*transfer{}, withdrawals: s.store.Withdrawals(),
+	}
+	for _, e := range s.exports {
+		for _, seal := range e.fs.Seals() {
+			s.refresh(e.fs, seal.Dir)
+		}
+	}
+}
+
+// shelfOf returns nil for an export that the service does not look after.
+func (s *Service) shelfOf(fs persist.Export) *shelf {
+	for _, sh := range s.exports {
+		if sh.name == fs.Name() {
+			return sh
+		}
+	}
+	return nil
+}
+
+// refresh files a directory as the store now has it, and wakes the workers that
+// this concerns. It returns nil for one that is no checkpoint.
+func (s *Service) refresh(fs persist.Export, dir vfs.Handle) *entry {
+	ix := &s.index
+	ix.mu.Lock()
+	defer ix.mu.Unlock()
+	sh, e := s.shelfOf(fs), ix.byDir[dir]
+	if sh == nil {
+		return nil
+	}
+	cp, sealed := find(sh.fs, dir)
+	if e != nil && e.seal != cp.seal {
+		s.drop(e)
+		e = nil
+	}
+	if !sealed {
+		return nil
+	}
+	at, steps, err := trace(cp.fs, dir)
+	attr, attrErr := cp.fs.GetAttr(root, dir)
+	if err != nil || attrErr != nil {
+		return e // it has just been removed
+	}
+	fresh := e == nil
+	if fresh {
+		// Stale entries are swept often enough to bound them, and no more often.
+		if s.unnoticedWithdrawals() > uint64(len(ix.byDir)/2) {
+			s.dropWithdrawn()
+		}
+		e = &entry{shelf: sh, rights: rightsOf(attr)}
+	} else {
+		ix.count(e, -1)
+		defer ix.forgetIfEmpty(e.parent)
+	}
+	was, moved := e.standing, at != e.location
+	was.superseded = true // which is for its family to say
+	e.checkpoint, e.rank, e.location, e.steps = cp, cp.rank(), at, steps
+	e.standing = standing{
+		whole: cp.Damage == "", drained: s.isDrained(cp), waiting: s.waitsToDrain(cp), superseded: true,
+		misplaced: s.isDrained(cp) && string(cp.Placed) != at.path, working: isWork(at.name), setAside: vfs.IsSetAside(at.name),
+	}
+	if !e.needsDrain() {
+		e.failure, e.pause = nil, 0
+	}
+	ix.count(e, +1)
+
+	if fresh && !cp.Evicted {
+		s.measurer.wake(dir)
+	}
+	if e.needsDrain() && (moved || !was.needsDrain()) {
+		s.drainer.wake(at.parent)
+	}
+	if (moved || e.standing != was) && !e.working {
+		s.retainer.wake(at.parent)
+	}
+	if s.drain != nil {
+		s.evictor.wake(everything)
+	}
+	return e
+}
+
+// trace finds a directory and the way to it, as they were at one moment.
+func trace(fs persist.Export, dir vfs.Handle) (location, []step, error) {
+	for {
+		before, err := fs.Path(dir)
+		var steps []step
+		for inner, rest := dir, before; err == nil && rest != "."; rest = path.Dir(rest) {
+			var outer vfs.Entry
+			outer, err = fs.Lookup(root, inner, "..")
+			steps, inner = append(steps, step{dir: inner}, step{outer.Handle, path.Base(rest)}), outer.Handle
+		}
+		after, pathErr := fs.Path(dir)
+		if pathErr != nil || err != nil && after == before {
+			return location{}, nil, cmp.Or(pathErr, err)
+		}
+		if after == before {
+			return location{steps[1].dir, steps[1].name, before}, steps, nil
+		}
+	}
+}
+
+// The functions from here to withIndex need the index's lock.
+
+// drop forgets a checkpoint that has been withdrawn.
+func (s *Service) drop(e *entry) {
+	s.index.count(e, -1)
+	s.index.forgetIfEmpty(e.parent)
+	s.index.withdrawals++
+	if e.Copy != "" && s.drain != nil {
+		s.pruner.wake(everything)
+	}
+}
+
+// dropped drops an entry if it is stale.
+func (s *Service) dropped(e *entry) bool {
+	stale := e.stands() != nil
+	if stale {
+		s.drop(e)
+	}
+	return stale
+}
+
+// unnoticedWithdrawals is 0 only if no entry is stale.
+func (s *Service) unnoticedWithdrawals() uint64 { return s.store.Withdrawals() - s.index.withdrawals }
+
+// dropWithdrawn leaves no stale entry. It is quick unless there may be one.
+func (s *Service) dropWithdrawn() {
+	if withdrawals := s.store.Withdrawals(); withdrawals != s.index.withdrawals {
+		for _, e := range s.index.byDir {
+			s.dropped(e)
+		}
+		s.index.withdrawals = withdrawals
+	}
+}
+
+func withIndex[T any](s *Service, use func(*index) T) T {
+	s.index.mu.Lock()
+	defer s.index.mu.Unlock()
+	return use(&s.index)
+}
+
+// matching returns the checkpoints that pass a test, in no order.
+func (s *Service) matching(test func(*entry) bool) []checkpoint {
+	return withIndex(s, func(ix *index) (found []checkpoint) {
+		for _, e := range ix.byDir {
+			if test(e) {
+				found = append(found, e.checkpoint)
+			}
+		}
+		return found
+	})
+}
+
+// moved follows a rename.
+func (s *Service) moved(r persist.Renaming) {
+	dirs := withIndex(s, func(ix *index) (dirs []vfs.Handle) {
+		for _, at := range []step{{dir: r.Entry.Handle}, {r.Dir, r.Name}} {
+			for e := range ix.beneath[at] {
+				dirs = append(dirs, e.seal.Dir)
+			}
+		}
+		return dirs
+	})
+	for _, dir := range dirs {
+		s.refresh(r.Export, dir)
+	}
+}
+
+func (s *Service) holdsCheckpoints(dir vfs.Handle) bool {
+	return withIndex(s, func(ix *index) bool {
+		for e := range ix.beneath[step{dir: dir}] {
+			if !s.dropped(e) {
+				return true
+			}
+		}
+		return false
+	})
+}

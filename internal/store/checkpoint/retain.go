@@ -1,0 +1,197 @@
+package checkpoint
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/crfs/crfs/internal/store/drain"
+	"github.com/crfs/crfs/internal/vfs"
+	"github.com/crfs/crfs/persist"
+)
+
+const (
+	removingPrefix = workPrefix + "removing-"
+	// retentionPatience lets a listing that follows a small commit show the
+	// policy's effect, and costs a large one next to nothing.
+	retentionPatience = 100 * time.Millisecond
+)
+
+func (s *Service) awaitRetention(fs persist.Export, dir vfs.Handle) {
+	if parent, err := fs.Lookup(root, dir, ".."); err == nil && policyOver(fs, dir).Keep > 0 {
+		s.retainer.await(parent.Handle, retentionPatience)
+	}
+}
+
+// retainParent is the retainer's pass.
+func (s *Service) retainParent(ctx context.Context, parent vfs.Handle) error {
+	f := withIndex(s, func(ix *index) *family { return ix.families[parent] })
+	if f == nil || f.shelf.readOnly {
+		return nil
+	}
+	fs := f.shelf.fs
+	attr, err := fs.GetAttr(root, parent)
+	p, noteErr := readNote[policy](fs, parent, policyNote)
+	if err = cmp.Or(err, noteErr); err == nil && p.Keep > 0 {
+		if !f.swept {
+			err = s.finishRemovals(fs, parent)
+		}
+		err = errors.Join(err, s.retain(ctx, vfs.Entry{Handle: parent, Attr: attr}, p))
+		f.swept = err == nil
+	}
+	if isGone(err) {
+		return nil
+	}
+	return err
+}
+
+// surplus returns the newest checkpoint that is not known to be damaged, and
+// those that the policy no longer wants. Pruning spares the newest whole copy in
+// the drain, which is all that would outlive the store.
+func (s *Service) surplus(parent vfs.Entry, p policy) (newest checkpoint, surplus []checkpoint) {
+	s.index.mu.Lock()
+	defer s.index.mu.Unlock()
+	f := s.index.families[parent.Handle]
+	if f == nil || len(f.members) <= p.Keep {
+		return newest, nil
+	}
+	if s.unnoticedWithdrawals() > 0 { // one that is gone must not count as kept
+		for _, e := range slices.Clone(f.members) {
+			s.dropped(e)
+		}
+	}
+	governed := func(e *entry) bool { return !e.hidden() && p.governs(parent.Attr, e.rights) }
+	good := 0
+	for rights, count := range f.good {
+		if p.governs(parent.Attr, rights) {
+			good += count
+		}
+	}
+	if good < p.Keep {
+		return newest, nil
+	}
+	var newestCopy *entry
+	if p.PruneDrain {
+		newestCopy = f.last(func(e *entry) bool { return governed(e) && e.whole && e.drained })
+	}
+	// This starts from the oldest, so that those which stay cost nothing.
+	for _, e := range f.members {
+		if !governed(e) {
+			continue
+		}
+		if e.whole {
+			good--
+		}
+		if good < p.Keep {
+			break
+		}
+		if !e.waiting && e != newestCopy {
+			surplus = append(surplus, e.checkpoint)
+		}
+	}
+	return f.last(func(e *entry) bool { return governed(e) && e.whole }).checkpoint, surplus
+}
+
+// retain removes nothing until it has seen that a checkpoint which stays is whole.
+func (s *Service) retain(ctx context.Context, dir vfs.Entry, p policy) error {
+	parent := dir.Handle
+	newest, surplus := s.surplus(dir, p)
+	if len(surplus) == 0 {
+		return nil
+	}
+	if whole, err := s.proveWhole(ctx, newest); err != nil || !whole {
+		if err == nil || isGone(err) {
+			s.retainer.wake(parent) // to count again without it
+		}
+		return err
+	}
+	for _, cp := range surplus {
+		// Verifying takes time, in which anything may have changed.
+		at, err := locate(newest.fs, newest.seal.Dir)
+		if err != nil || at.parent != parent || newest.stands() != nil || policyOver(cp.fs, cp.seal.Dir).public() != p.public() {
+			s.retainer.wake(parent)
+			return nil
+		}
+		if err := s.remove(cp, parent, p.PruneDrain); err != nil && !isGone(err) {
+			return err
+		}
+	}
+	return nil
+}
+
+// proveWhole marks a checkpoint that is not.
+func (s *Service) proveWhole(ctx context.Context, cp checkpoint) (bool, error) {
+	if cp.Evicted && s.isDrained(cp) {
+		if _, err := s.drain.Confirm(ctx, cp.Copy, s.parallel); !errors.Is(err, drain.ErrDamaged) {
+			return err == nil, err
+		}
+	}
+	files, err := s.verify(ctx, cp, root, &progress{})
+	return err == nil && firstProblem(files) == "", err
+}
+
+// remove first moves a checkpoint out of sight in one step, so that a crash
+// leaves no half of it under its name.
+func (s *Service) remove(cp checkpoint, parent vfs.Handle, prune bool) error {
+	at, err := locate(cp.fs, cp.seal.Dir)
+	if err != nil || at.parent != parent {
+		return err
+	}
+	if err := s.update(&cp, func(r *record) { r.Removing = true }); err != nil {
+		return err
+	}
+	if prune && cp.Copy != "" {
+		if err := loosen(cp.fs, cp.Copy); err != nil {
+			return err
+		}
+	}
+	hidden := fmt.Sprint(removingPrefix, cp.seal.Sequence)
+	if err := cp.fs.Rename(renamer, parent, at.name, parent, hidden, vfs.NoReplace); err != nil {
+		return err
+	}
+	moved, err := cp.fs.Lookup(root, parent, hidden)
+	if err != nil {
+		return err
+	}
+	if moved.Handle != cp.seal.Dir || cp.stands() != nil {
+		// Its owner renamed or reopened it at the last moment.
+		return errors.Join(fasten(cp.fs, cp.Copy), cp.fs.Rename(renamer, parent, hidden, parent, at.name, vfs.NoReplace))
+	}
+	defer s.removed(cp.fs, cp.seal.Dir)
+	if err := errors.Join(removeTree(cp.fs, parent, hidden, moved), s.store.Sync()); err != nil {
+		return err
+	}
+	s.counters.removed.Add(1)
+	s.log.Info("retention removed a checkpoint", "export", cp.fs.Name(), "path", at.path)
+	return nil
+}
+
+// removed has the pruner look at a copy that a checkpoint's files have stopped reading.
+func (s *Service) removed(fs persist.Export, dir vfs.Handle) {
+	if s.refresh(fs, dir); s.drain != nil {
+		s.pruner.wake(everything)
+	}
+}
+
+// finishRemovals completes those that a crash cut short.
+func (s *Service) finishRemovals(fs persist.Export, parent vfs.Handle) error {
+	return children(fs, root, parent, 0, func(listed vfs.DirEntry, entry vfs.Entry) error {
+		if !strings.HasPrefix(listed.Name, removingPrefix) {
+			return nil
+		}
+		known, err := readNote[record](fs, entry.Handle, recordNote)
+		if errors.Is(err, syscall.ESTALE) || err == nil && !known.Removing {
+			return nil
+		}
+		if err != nil {
+			return err
+		}
+		defer s.removed(fs, entry.Handle)
+		return errors.Join(removeTree(fs, parent, listed.Name, entry), s.store.Sync())
+	})
+}

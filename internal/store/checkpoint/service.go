@@ -1,0 +1,226 @@
+// Package checkpoint treats a directory of the store as one thing: it commits
+// it, verifies it, keeps the last few, and drains them to capacity storage.
+//
+// The store's seal alone makes a directory a checkpoint. All else that is known
+// of one is a record in a hidden note on it, and every step writes that record
+// only after its work is safe:
+//
+//	sealed ─ copy written and read back ─ drained ─ data dropped ─ evicted
+//
+// Workers for the drain, eviction and retention each compare the seals and
+// records with what should be, and do what is missing. They find their work in
+// an index that is built at the start, so recovery from a crash is just their
+// first pass.
+package checkpoint
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"math"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	lru "github.com/hashicorp/golang-lru/v2"
+	"golang.org/x/time/rate"
+
+	"github.com/crfs/crfs/internal/store/drain"
+	"github.com/crfs/crfs/internal/vfs"
+	"github.com/crfs/crfs/persist"
+)
+
+const (
+	defaultParallel = 4
+	// startPatience is how long a new server waits for the drain's checkpoints,
+	// so that its first client normally finds them in place.
+	startPatience = 5 * time.Second
+	remembered    = 4096 // entries in each cache
+	// How many directories each worker serves at once.
+	drainLanes, retentionLanes, measureLanes = 64, 4, 2
+)
+
+// The service's own identities. No caller has the renamer's group, so the
+// service knows its own renames, which must set off no policy.
+var (
+	root    = vfs.Cred{}
+	renamer = vfs.Cred{GID: math.MaxUint32}
+)
+
+// Export is a tree that the service looks after.
+type Export struct {
+	persist.Export
+	ReadOnly bool // retention leaves it alone
+}
+
+// Config says where checkpoints drain to. The zero value keeps them in the store.
+type Config struct {
+	Drain          *drain.Drain
+	BytesPerSecond int64 // 0 is no limit
+	Parallel       int   // files at once; 0 is the default
+	Log            *slog.Logger
+	// Present reports whether a session's client may still be at work. If it is
+	// nil, every one may.
+	Present func(persist.SessionID) bool
+}
+
+// Service is safe for concurrent use.
+type Service struct {
+	store    *persist.Store
+	exports  []*shelf
+	drain    *drain.Drain // nil if there is none
+	parallel int
+	spare    chan struct{} // the files at once that the parents share
+	pacer    *pacer
+	present  func(persist.SessionID) bool
+	log      *slog.Logger
+
+	drainer, retainer         *worker // by parent
+	measurer                  *worker // by checkpoint
+	surveyor, pruner, evictor *worker
+	index                     index
+	verifications             verifications
+	triggers                  triggers
+	pressure                  pressure
+
+	records     sync.Mutex // makes a change to a record, or to a policy, atomic
+	surveying   sync.Mutex // the same for adoption and the drain's mark; taken before records
+	waits       *lru.Cache[waiter, wait]
+	knownDamage *lru.Cache[vfs.Handle, struct{}]
+	unreadable  *lru.Cache[drain.ID, struct{}] // copies that have been logged as such
+	sighting    atomic.Pointer[sighting]
+	suspect     *checkpoint // the evictor's last failure
+	outage      outage
+	unnoted     rate.Sometimes // spaces the warnings about a refusal that could not be noted
+	counters    counters
+
+	life       context.Context
+	stop       context.CancelFunc
+	starting   sync.Mutex // keeps work from starting while Close waits
+	background sync.WaitGroup
+}
+
+// Start takes over the store's hooks and starts the workers.
+func Start(store *persist.Store, exports []Export, config Config) (*Service, error) {
+	s := &Service{
+		store: store, drain: config.Drain, parallel: cmp.Or(config.Parallel, defaultParallel), present: config.Present,
+		log: cmp.Or(config.Log, slog.Default()), waits: newCache[waiter, wait](),
+		knownDamage: newCache[vfs.Handle, struct{}](), unreadable: newCache[drain.ID, struct{}](),
+	}
+	for _, e := range exports {
+		s.exports = append(s.exports, &shelf{fs: e.Export, name: e.Name(), readOnly: e.ReadOnly})
+	}
+	if s.present == nil {
+		s.present = func(persist.SessionID) bool { return true }
+	}
+	s.spare, s.triggers.polling = make(chan struct{}, s.parallel-1), map[vfs.Handle]bool{}
+	s.life, s.stop = context.WithCancel(context.Background())
+	s.pacer = newPacer(config.BytesPerSecond, store.WrittenBytes, s.pressure.recent)
+	s.verifications.init()
+	s.unnoted.Interval = remindAfter
+	s.sighting.Store(&sighting{})
+	s.surveyor, s.drainer = s.newWorker("reading the drain", s.adoptAll), s.newWorker("drain", s.drainParent)
+	s.pruner, s.evictor = s.newWorker("pruning the drain", s.deleteLoose), s.newWorker("eviction", s.evictAll)
+	s.retainer, s.measurer = s.newWorker("retention", s.retainParent), s.newWorker("measuring", s.measureAhead)
+	s.buildIndex()
+	store.SetHooks(persist.Hooks{Renamed: s.renamed, ReadEvicted: s.readEvicted, NextEvictedData: s.nextEvictedData, Full: s.full, Damaged: s.damaged})
+	adopting := s.anyAdoption(func(a adoption) bool { return !a.Done })
+	stranger := s.anyAdoption(func(a adoption) bool { return a.From == "" })
+	if s.drain != nil {
+		s.surveyor.wake(everything)
+		s.pruner.wake(everything)
+	}
+	for w, lanes := range s.workers() {
+		w.start(lanes)
+	}
+	if adopting {
+		// A directory that this store has never seen is more likely mistyped than away.
+		if s.surveyor.await(everything, startPatience); stranger && errors.Is(s.surveyor.failure(), drain.ErrNoDirectory) {
+			s.Close()
+			return nil, fmt.Errorf("drain %s: %w", s.drain, drain.ErrNoDirectory)
+		}
+	}
+	return s, nil
+}
+
+// workers returns each with its lanes.
+func (s *Service) workers() map[*worker]int {
+	return map[*worker]int{s.surveyor: 1, s.pruner: 1, s.evictor: 1, s.drainer: drainLanes, s.retainer: retentionLanes, s.measurer: measureLanes}
+}
+
+func newCache[K comparable, V any]() *lru.Cache[K, V] {
+	cache, _ := lru.New[K, V](remembered) // it refuses only a size below 1
+	return cache
+}
+
+func (s *Service) spawn(work func()) {
+	s.starting.Lock()
+	defer s.starting.Unlock()
+	if s.life.Err() == nil {
+		s.background.Go(work)
+	}
+}
+
+// Close stops all work. What is unfinished is resumed by the next Start.
+func (s *Service) Close() {
+	s.starting.Lock()
+	s.stop()
+	s.starting.Unlock()
+	s.background.Wait()
+	s.store.SetHooks(persist.Hooks{})
+}
+
+// Serve answers one request. Its change is made on behalf of once, so that a
+// duplicate takes no effect.
+func (s *Service) Serve(fs persist.Export, once persist.Request, who vfs.Cred, request vfs.CheckpointRequest) (reply vfs.CheckpointReply, err error) {
+	if request.Op == vfs.OpList || request.Op == vfs.OpExamine {
+		// Asked first: an answer given during adoption must say so.
+		var problem error
+		if reply.Adopting, problem = s.mayLackCopies(fs); problem != nil {
+			reply.AdoptionProblem = problem.Error()
+		}
+	}
+	s.settleTriggers(fs, request)
+	dir, inUse := request.Dir, ""
+	switch request.Op {
+	case vfs.OpList:
+		reply.Checkpoints, reply.Cookie, err = s.list(fs, who, request)
+		return reply, err
+	case vfs.OpVerify:
+		reply.Verification, reply.Cookie, err = s.pollVerification(fs, who, request)
+		return reply, err
+	case vfs.OpGetPolicy:
+		reply.Policy, err = getPolicy(fs, dir)
+		return reply, err
+	case vfs.OpSetPolicy:
+		reply.Policy = request.Policy
+		return reply, s.setPolicy(fs, who, dir, request.Policy)
+	case vfs.OpExamine:
+	case vfs.OpCommit:
+		err = s.commitAsked(fs.In(once), who, request)
+		s.awaitRetention(fs, dir)
+	case vfs.OpUncommit:
+		err = s.uncommit(fs.In(once), who, dir)
+	case vfs.OpSnapshot, vfs.OpRestore:
+		dir, err = s.clone(fs.In(once), who, request)
+	case vfs.OpSetAside:
+		inUse, err = s.setAside(fs, once, who, dir)
+	default:
+		err = syscall.EOPNOTSUPP
+	}
+	if err != nil {
+		return reply, err
+	}
+	described, err := s.examine(fs, who, dir, request.Sizes)
+	if request.Op.Mutates() && vfs.Errno(err) == syscall.ESTALE {
+		err = nil // the change was made, and someone has removed the directory since
+	}
+	if request.Op == vfs.OpSetAside && described.State == vfs.Uncommitted {
+		described.Problem = inUse
+	}
+	reply.Checkpoints = []vfs.Checkpoint{described}
+	return reply, err
+}

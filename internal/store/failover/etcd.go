@@ -1,0 +1,173 @@
+package failover
+
+import (
+	"context"
+	"encoding/hex"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"strings"
+	"time"
+
+	"go.etcd.io/etcd/client/pkg/v3/transport"
+	etcd "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/backoff"
+
+	"github.com/crfs/crfs/internal/store/mirror"
+)
+
+// A pair has two keys in etcd:
+//
+//	/crfs/PAIR/lease    there for as long as a primary holds its lease
+//	/crfs/PAIR/record   a record, in JSON
+func leaseKey(pair mirror.ID) string  { return "/crfs/" + pair.String() + "/lease" }
+func recordKey(pair mirror.ID) string { return "/crfs/" + pair.String() + "/record" }
+
+// record names the copies that hold all that was acknowledged.
+type record struct {
+	Epoch   uint64 `json:"epoch"`
+	Primary string `json:"primary"`
+	Mirror  string `json:"mirror"` // empty if it is stale
+}
+
+func (r record) String() string {
+	text, _ := json.Marshal(r) // it has no field that can fail
+	return string(text)
+}
+
+func nameOf(node mirror.ID) string {
+	if node.IsZero() {
+		return ""
+	}
+	return node.String()
+}
+
+func parseName(name string) (node mirror.ID, err error) {
+	raw, err := hex.DecodeString(name)
+	if err != nil || (name != "" && len(raw) != len(node)) {
+		return node, fmt.Errorf("etcd names a copy %q, which is malformed", name)
+	}
+	copy(node[:], raw)
+	return node, nil
+}
+
+// observation is both keys at one moment.
+type observation struct {
+	record         // zero if there is none
+	revision int64 // of the record
+	leased   bool
+	holder   etcd.LeaseID
+}
+
+// registry is a connection to etcd.
+type registry struct {
+	client  *etcd.Client
+	timeout time.Duration
+}
+
+func checkEndpoints(endpoints []string) error {
+	for _, endpoint := range endpoints {
+		address := strings.TrimPrefix(strings.TrimPrefix(endpoint, "http://"), "https://")
+		if host, port, err := net.SplitHostPort(strings.TrimSuffix(address, "/")); err != nil || host == "" || port == "" || strings.Contains(host+port, "/") {
+			return fmt.Errorf("%q is not an etcd endpoint: write it like http://host:2379", endpoint)
+		}
+	}
+	return nil
+}
+
+// connectRegistry does not wait for etcd to answer. It takes certificates from
+// the variables that etcdctl reads.
+func connectRegistry(endpoints []string, timeout time.Duration) (*registry, error) {
+	retry := backoff.DefaultConfig
+	retry.BaseDelay, retry.MaxDelay = timeout/pollsPerTimeout, timeout/renewalsPerLease
+	config := etcd.Config{
+		Endpoints: endpoints, Logger: zap.NewNop(),
+		DialKeepAliveTime: 10 * time.Second, DialKeepAliveTimeout: timeout,
+		DialOptions: []grpc.DialOption{grpc.WithConnectParams(grpc.ConnectParams{Backoff: retry, MinConnectTimeout: timeout})},
+	}
+	files := transport.TLSInfo{TrustedCAFile: os.Getenv("ETCDCTL_CACERT"), CertFile: os.Getenv("ETCDCTL_CERT"), KeyFile: os.Getenv("ETCDCTL_KEY")}
+	if !files.Empty() || files.TrustedCAFile != "" {
+		var err error
+		if config.TLS, err = files.ClientConfig(); err != nil {
+			return nil, fmt.Errorf("cannot load the certificates for etcd: %w; check ETCDCTL_CACERT, ETCDCTL_CERT and ETCDCTL_KEY", err)
+		}
+	}
+	client, err := etcd.New(config)
+	if err != nil {
+		return nil, fmt.Errorf("cannot use etcd at %s: %w", strings.Join(endpoints, ","), err)
+	}
+	return &registry{client, timeout}, nil
+}
+
+func (r *registry) close() { _ = r.client.Close() } // every answer that counts is in
+
+// briefly bounds one request, so that a member that is cut off costs only part
+// of a lease before another is tried.
+func (r *registry) briefly(ctx context.Context) (context.Context, context.CancelFunc) {
+	return context.WithTimeout(etcd.WithRequireLeader(ctx), r.timeout/3)
+}
+
+func (r *registry) explain(err error) error {
+	if errors.Is(err, context.DeadlineExceeded) {
+		return fmt.Errorf("etcd does not answer at %s", strings.Join(r.client.Endpoints(), ","))
+	}
+	return fmt.Errorf("etcd: %w", err)
+}
+
+func (r *registry) read(ctx context.Context, pair mirror.ID) (seen observation, err error) {
+	ctx, cancel := r.briefly(ctx)
+	defer cancel()
+	response, err := r.client.Txn(ctx).Then(etcd.OpGet(leaseKey(pair)), etcd.OpGet(recordKey(pair))).Commit()
+	if err != nil {
+		return seen, r.explain(err)
+	}
+	for _, kv := range response.Responses[0].GetResponseRange().Kvs {
+		seen.leased, seen.holder = true, etcd.LeaseID(kv.Lease)
+	}
+	for _, kv := range response.Responses[1].GetResponseRange().Kvs {
+		if seen.revision = kv.ModRevision; json.Unmarshal(kv.Value, &seen.record) != nil {
+			return seen, fmt.Errorf("the key %s in etcd is malformed: delete it", recordKey(pair))
+		}
+	}
+	return seen, nil
+}
+
+// swap commits the operations if neither key has changed since it was seen.
+func (r *registry) swap(ctx context.Context, pair mirror.ID, seen observation, operations ...etcd.Op) error {
+	ctx, cancel := r.briefly(ctx)
+	defer cancel()
+	holder := etcd.Compare(etcd.CreateRevision(leaseKey(pair)), "=", 0)
+	if seen.leased {
+		holder = etcd.Compare(etcd.LeaseValue(leaseKey(pair)), "=", seen.holder)
+	}
+	response, err := r.client.Txn(ctx).If(holder, etcd.Compare(etcd.ModRevision(recordKey(pair)), "=", seen.revision)).Then(operations...).Commit()
+	switch {
+	case err != nil:
+		return r.explain(err)
+	case !response.Succeeded:
+		return errors.New("the other server changed the record first")
+	}
+	return nil
+}
+
+// claim takes the lease, which was seen to be free, and writes next.
+func (r *registry) claim(ctx context.Context, pair mirror.ID, seen observation, next record) (*lease, error) {
+	granting, cancel := r.briefly(ctx)
+	defer cancel()
+	asked := sinceBoot()
+	granted, err := r.client.Grant(granting, int64(r.timeout/time.Second))
+	if err != nil {
+		return nil, r.explain(err)
+	}
+	l := startLease(r, pair, granted.ID, next, asked)
+	err = r.swap(ctx, pair, seen, etcd.OpPut(leaseKey(pair), next.Primary, etcd.WithLease(granted.ID)), etcd.OpPut(recordKey(pair), next.String()))
+	if err != nil {
+		l.release()
+		return nil, err
+	}
+	return l, nil
+}

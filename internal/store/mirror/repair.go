@@ -1,0 +1,50 @@
+package mirror
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/crfs/crfs/internal/store/medium"
+)
+
+// Repair implements [medium.Repairer]. It writes only this copy, so the good
+// one is never at risk.
+func (p *Primary) Repair(offset, length int64, valid func(other []byte) bool) error {
+	if err := p.info.CheckRange(offset, length); err != nil {
+		return err
+	}
+	p.mu.Lock()
+	out := p.out
+	p.mu.Unlock()
+	if out == nil {
+		return errors.New("the mirror is not connected")
+	}
+	units := p.info.Units(offset, length)
+	other := make([]byte, units.Length)
+	if err := out.read(other, units.Offset); err != nil {
+		return fmt.Errorf("read the mirror's copy: %w", err)
+	}
+	good := other[offset-units.Offset:][:length]
+	if !valid(good) {
+		return errors.New("the mirror's copy is damaged too")
+	}
+	err := p.hold(units, func() error { return p.mend(units, other, offset, good) })
+	if err == nil {
+		p.copy.counts.repairs.Add(1)
+	}
+	return err
+}
+
+func (p *Primary) mend(units medium.Range, other []byte, offset int64, good []byte) error {
+	// Nobody has vouched for the mirror's bytes around the good ones, so they
+	// serve only if this copy's cannot be read at all.
+	mended := make([]byte, units.Length)
+	if p.local.ReadAt(mended, units.Offset) != nil {
+		mended = other
+	}
+	copy(mended[offset-units.Offset:], good)
+	if err := p.local.WriteAt(mended, units.Offset); err != nil {
+		return err
+	}
+	return p.local.Fence()
+}
