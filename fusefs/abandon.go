@@ -58,7 +58,7 @@ func (l *loop) finish(c *call) {
 	if c.orphan != nil && c.pageBytes == 0 && (c.opcode == opWrite || c.opcode == opSetAttr || c.opcode == opFallocate) {
 		if n := l.fs.nodes.get(c.nodes[0]); n != nil {
 			n.noteDeath()
-			if l.fs.dropAttributes(n); l.fs.writeback && n.lastTold().Type() == syscall.S_IFREG {
+			if l.fs.dropAttributes(n); l.fs.writeback && n.lastAttr().Type() == syscall.S_IFREG {
 				l.fs.nodes.retire(n) // the kernel would never take the new size
 			}
 		}

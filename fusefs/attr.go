@@ -16,8 +16,8 @@ const (
 	permBits    = 0o7777
 )
 
-// tell encodes attributes for the kernel, and returns how long it may keep them.
-func (fs *filesystem) tell(n *node, attr vfs.Attr, asked moment, out *fuse.Attr) time.Duration {
+// replyAttr encodes attributes for the kernel, and returns how long it may keep them.
+func (fs *filesystem) replyAttr(n *node, attr vfs.Attr, asked moment, out *fuse.Attr) time.Duration {
 	if n.hidden.Load() != nil && attr.Nlink > 0 {
 		attr.Nlink--
 	}
@@ -31,7 +31,7 @@ func (fs *filesystem) tell(n *node, attr vfs.Attr, asked moment, out *fuse.Attr)
 	out.Atime, out.Atimensec = splitTime(attr.Atime)
 	out.Mtime, out.Mtimensec = splitTime(attr.Mtime)
 	out.Ctime, out.Ctimensec = splitTime(attr.Ctime)
-	return n.noteTold(attr, asked, fs.writeback)
+	return n.noteAttrReply(attr, asked, fs.writeback)
 }
 
 func splitTime(t vfs.Time) (seconds uint64, nanos uint32) {
@@ -52,11 +52,11 @@ func (fs *filesystem) GetAttr(_ <-chan struct{}, in *fuse.GetAttrIn, out *fuse.A
 	attr, err := fs.engine.GetAttr(fs.groups.guess(in.Caller), n.handle)
 	if vfs.Errno(err) == syscall.ESTALE && n.id != fuse.FUSE_ROOT_ID {
 		// A removed directory or FIFO can still be open, unknown to the source.
-		attr, err = n.lastTold(), nil
+		attr, err = n.lastAttr(), nil
 		attr.Nlink = 0
 	}
 	if err == nil {
-		out.SetTimeout(fs.tell(n, attr, asked, &out.Attr))
+		out.SetTimeout(fs.replyAttr(n, attr, asked, &out.Attr))
 	}
 	return fs.status(err)
 }
@@ -65,12 +65,12 @@ func (fs *filesystem) SetAttr(_ <-chan struct{}, in *fuse.SetAttrIn, out *fuse.A
 	fs.counters.setAttrs.Add(1)
 	n := fs.nodes.get(in.NodeId)
 	apply := fs.applyChange
-	if fs.writeback && n.lastTold().Type() == syscall.S_IFREG {
+	if fs.writeback && n.lastAttr().Type() == syscall.S_IFREG {
 		apply = fs.applyCachedChange
 	}
 	attr, err := apply(n, in, changeOf(in))
 	if err == nil {
-		out.SetTimeout(fs.tell(n, attr, whenever, &out.Attr))
+		out.SetTimeout(fs.replyAttr(n, attr, whenever, &out.Attr))
 		if size, ok := in.GetSize(); ok && size == 0 {
 			n.noteEmptied()
 		} else if ok && !fs.writeback {

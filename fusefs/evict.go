@@ -23,7 +23,7 @@ func (t *nodeTable) touch(n *node) {
 	}
 }
 
-func (t *nodeTable) crowded() bool {
+func (t *nodeTable) overLimit() bool {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
 	return t.recent.Len() > maxIdleNodes
@@ -44,8 +44,8 @@ func (t *nodeTable) oldest() (nodes []*node) {
 	return nodes
 }
 
-// giveUp stops counting a node until it is found again, and says where it last was.
-func (t *nodeTable) giveUp(n *node) (parent uint64, name string) {
+// untrack stops counting a node until it is found again, and says where it last was.
+func (t *nodeTable) untrack(n *node) (parent uint64, name string) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if n.recency != nil {
@@ -55,10 +55,10 @@ func (t *nodeTable) giveUp(n *node) (parent uint64, name string) {
 	return n.parent, n.name
 }
 
-// evictIfCrowded works in the background, since the kernel may take the lock of
+// evictIfOverLimit works in the background, since the kernel may take the lock of
 // a directory that the request at hand holds.
-func (fs *filesystem) evictIfCrowded() {
-	if fs.nodes.crowded() && fs.evicting.CompareAndSwap(false, true) {
+func (fs *filesystem) evictIfOverLimit() {
+	if fs.nodes.overLimit() && fs.evicting.CompareAndSwap(false, true) {
 		go func() {
 			defer fs.evicting.Store(false)
 			fs.evict(fs.nodes.oldest())
@@ -77,7 +77,7 @@ func (fs *filesystem) evict(nodes []*node) {
 	// An older kernel can only be told to drop a name. That misses a file that
 	// has been renamed, and would hide a directory from getcwd.
 	for _, n := range nodes {
-		if parent, name := fs.nodes.giveUp(n); n.lastTold().Type() != syscall.S_IFDIR {
+		if parent, name := fs.nodes.untrack(n); n.lastAttr().Type() != syscall.S_IFDIR {
 			fs.kernel.EntryNotify(parent, name) // a name that is gone already is as good
 		}
 	}

@@ -31,7 +31,7 @@ type filesystem struct {
 	evicting    atomic.Bool
 	hidden      hiddenNames
 	opens       openTable
-	secondWalks secondWalks
+	pathRetries pathRetries
 	groups      groupCache
 	counters    counters
 	commands    commandServer

@@ -45,7 +45,7 @@ func remember[T uint32 | uint64](list []T, item T, limit int) []T {
 }
 
 // noteClose must come before the kernel is answered, while the process is still there.
-func (o *open) noteClose(owner uint64, closer fate) {
+func (o *open) noteClose(owner uint64, closer exitState) {
 	w := &o.writers
 	w.mu.Lock()
 	defer w.mu.Unlock()

@@ -9,15 +9,15 @@ import (
 	"github.com/crfs/crfs/internal/vfs"
 )
 
-// reveal gives the kernel an entry. The name's time-out stays zero.
-func (fs *filesystem) reveal(in *fuse.InHeader, name string, entry vfs.Entry, asked moment, out *fuse.EntryOut) *node {
+// replyEntry gives the kernel an entry. The name's time-out stays zero.
+func (fs *filesystem) replyEntry(in *fuse.InHeader, name string, entry vfs.Entry, asked moment, out *fuse.EntryOut) *node {
 	n := fs.nodes.found(in.NodeId, name, entry)
 	if fs.writeback && entry.Attr.Type() == syscall.S_IFREG {
 		n = fs.upToDate(n, in, name, &entry)
 	}
 	out.NodeId = n.id
-	out.SetAttrTimeout(fs.tell(n, entry.Attr, asked, &out.Attr))
-	fs.evictIfCrowded()
+	out.SetAttrTimeout(fs.replyAttr(n, entry.Attr, asked, &out.Attr))
+	fs.evictIfOverLimit()
 	return n
 }
 
@@ -25,11 +25,11 @@ func (fs *filesystem) Lookup(_ <-chan struct{}, in *fuse.InHeader, name string, 
 	fs.counters.lookups.Add(1)
 	return fs.status(fs.as(in, func(who vfs.Cred) error {
 		asked := fs.now()
-		entry, target, err := fs.lookupAndSecure(who, in, name)
+		entry, target, err := fs.lookupAndPin(who, in, name)
 		if err != nil {
 			return err
 		}
-		if n := fs.reveal(in, name, entry, asked, out); target != "" {
+		if n := fs.replyEntry(in, name, entry, asked, out); target != "" {
 			n.target.Store(new(target))
 		}
 		return nil
@@ -40,7 +40,7 @@ func (fs *filesystem) make(in *fuse.InHeader, name string, spec vfs.Spec, out *f
 	return fs.status(fs.asSetting(spec.Mode, in, func(who vfs.Cred) error {
 		entry, err := fs.engine.Make(who, fs.handle(in.NodeId), name, spec)
 		if err == nil {
-			fs.reveal(in, name, entry, fs.now(), out)
+			fs.replyEntry(in, name, entry, fs.now(), out)
 		}
 		return err
 	}))
@@ -78,7 +78,7 @@ func (fs *filesystem) Link(_ <-chan struct{}, in *fuse.LinkIn, name string, out 
 		if fs.dropHiddenName(n) {
 			entry.Attr.Nlink--
 		}
-		fs.reveal(&in.InHeader, name, entry, whenever, out)
+		fs.replyEntry(&in.InHeader, name, entry, whenever, out)
 		return nil
 	}))
 }
@@ -112,10 +112,10 @@ func (fs *filesystem) ReadDir(_ <-chan struct{}, in *fuse.ReadIn, out *fuse.DirE
 	const leastEntryBytes, maxEntries = 32, 1024
 	dir, cookie := fs.nodes.get(in.NodeId), in.Offset
 	if cookie < 1 {
-		out.AddDirEntry(fuse.DirEntry{Name: ".", Mode: syscall.S_IFDIR, Ino: dir.lastTold().Ino, Off: 1})
+		out.AddDirEntry(fuse.DirEntry{Name: ".", Mode: syscall.S_IFDIR, Ino: dir.lastAttr().Ino, Off: 1})
 	}
 	if cookie < 2 {
-		out.AddDirEntry(fuse.DirEntry{Name: "..", Mode: syscall.S_IFDIR, Ino: fs.nodes.parentOf(dir).lastTold().Ino, Off: 2})
+		out.AddDirEntry(fuse.DirEntry{Name: "..", Mode: syscall.S_IFDIR, Ino: fs.nodes.parentOf(dir).lastAttr().Ino, Off: 2})
 	}
 	if cookie <= 2 {
 		cookie = 0

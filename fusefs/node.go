@@ -27,7 +27,7 @@ type node struct {
 	recency *list.Element // nil if it is not to be evicted
 
 	mu        sync.Mutex
-	told      vfs.Attr // what the kernel was last told
+	attr      vfs.Attr // what the kernel was last told
 	freshness freshness
 	opens     []*open
 	users     []uint32 // since it was last closed
@@ -95,7 +95,7 @@ func (t *nodeTable) found(parent uint64, name string, entry vfs.Entry) *node {
 	n := t.byHandle[entry.Handle]
 	if n == nil {
 		t.lastID++
-		n = &node{id: t.lastID, handle: entry.Handle, told: entry.Attr}
+		n = &node{id: t.lastID, handle: entry.Handle, attr: entry.Attr}
 		n.freshness.checked = entry.Attr
 		n.cached.size.Store(entry.Attr.Size)
 		n.cached.mtime.Store(int64(entry.Attr.Mtime))
@@ -122,7 +122,7 @@ func (t *nodeTable) forget(id, lookups uint64) vfs.Handle {
 	defer t.mu.Unlock()
 	n := t.byID[id]
 	if n.lookups -= lookups; n.lookups > 0 {
-		n.cached.overtaken.noteEviction()
+		n.cached.lateLookup.noteEviction()
 		return n.handle
 	}
 	delete(t.byID, id)
@@ -160,10 +160,10 @@ func (fs *filesystem) Forget(id, lookups uint64) {
 
 func (fs *filesystem) handle(id uint64) vfs.Handle { return fs.nodes.get(id).handle }
 
-func (n *node) lastTold() vfs.Attr {
+func (n *node) lastAttr() vfs.Attr {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	return n.told
+	return n.attr
 }
 
 func (n *node) addOpen(o *open) {

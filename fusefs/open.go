@@ -88,9 +88,9 @@ func accessOf(flags uint32) vfs.Access {
 	return engine.AccessOf(int(flags))
 }
 
-// admit registers an open. It never sets FOPEN_KEEP_CACHE, so the kernel drops
+// registerOpen gives an open its file handle. It never sets FOPEN_KEEP_CACHE, so the kernel drops
 // the file's pages. Unless the file is new, the caller shares node.cached.changing.
-func (fs *filesystem) admit(o *open, opener fuse.Caller, out *fuse.OpenOut) {
+func (fs *filesystem) registerOpen(o *open, opener fuse.Caller, out *fuse.OpenOut) {
 	o.node.addOpen(o)
 	// A reader seldom waits for pages, so its thread will do.
 	if o.cached && o.file.Writable() {
@@ -141,13 +141,13 @@ func (fs *filesystem) Open(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut
 	o, attr, err := fs.openFile(&in.InHeader, n.handle, in.Flags)
 	if err == nil {
 		o.node = n
-		if err = fs.admitIfCurrent(o, attr, in.Caller, out); err != nil {
+		if err = fs.registerIfCurrent(o, attr, in.Caller, out); err != nil {
 			_ = o.file.Close() // nothing was written
 		}
 	}
-	fs.secondWalks.end(in.Pid)
+	fs.pathRetries.end(in.Pid)
 	if vfs.Errno(err) == syscall.ESTALE {
-		fs.secondWalks.begin(in.Pid, fs.nodes.nameOf(n), accessOf(in.Flags))
+		fs.pathRetries.begin(in.Pid, fs.nodes.nameOf(n), accessOf(in.Flags))
 	}
 	if err == nil {
 		if err = fs.revalidate(n, attr, asked, o); err != nil {
@@ -157,10 +157,10 @@ func (fs *filesystem) Open(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut
 	return fs.status(err)
 }
 
-// admitIfCurrent fails with ESTALE, upon which the kernel walks the path again, if
+// registerIfCurrent fails with ESTALE, upon which the kernel walks the path again, if
 // the open belongs on a newer node.
-func (fs *filesystem) admitIfCurrent(o *open, attr vfs.Attr, opener fuse.Caller, out *fuse.OpenOut) error {
-	canRetry := fs.secondWalks.of(opener.Pid) == nil
+func (fs *filesystem) registerIfCurrent(o *open, attr vfs.Attr, opener fuse.Caller, out *fuse.OpenOut) error {
+	canRetry := fs.pathRetries.of(opener.Pid) == nil
 	if fs.retireIfLost(o.node, o) {
 		return syscall.ESTALE
 	}
@@ -175,12 +175,12 @@ func (fs *filesystem) admitIfCurrent(o *open, attr vfs.Attr, opener fuse.Caller,
 	if fs.writeback && canRetry && o.file.Writable() && fs.nodes.current(o.node.handle) != o.node {
 		return syscall.ESTALE
 	}
-	fs.admit(o, opener, out)
+	fs.registerOpen(o, opener, out)
 	return nil
 }
 
 func (fs *filesystem) Create(_ <-chan struct{}, in *fuse.CreateIn, name string, out *fuse.CreateOut) fuse.Status {
-	defer fs.secondWalks.end(in.Pid)
+	defer fs.pathRetries.end(in.Pid)
 	for range maxRaces {
 		asked := fs.now()
 		o, entry, err := fs.createNew(in, name)
@@ -192,9 +192,9 @@ func (fs *filesystem) Create(_ <-chan struct{}, in *fuse.CreateIn, name string, 
 			}
 		}
 		if err == nil {
-			o.node = fs.reveal(&in.InHeader, name, entry, asked, &out.EntryOut)
+			o.node = fs.replyEntry(&in.InHeader, name, entry, asked, &out.EntryOut)
 			o.node.cached.changing.RLock()
-			fs.admit(o, in.Caller, &out.OpenOut)
+			fs.registerOpen(o, in.Caller, &out.OpenOut)
 			o.node.cached.changing.RUnlock()
 		}
 		return fs.status(err)
@@ -248,7 +248,7 @@ func (fs *filesystem) openExisting(in *fuse.CreateIn, name string) (o *open, ent
 // noteCloser looks at the process that closes a descriptor, before Flush can wait.
 func (fs *filesystem) noteCloser(in *fuse.FlushIn) {
 	if o := fs.opens.get(in.Fh); o.file.Writable() {
-		closer := fateOf(in.Pid)
+		closer := exitStateOf(in.Pid)
 		if o.noteClose(in.LockOwner, closer); closer == killed {
 			fs.calls.noteDying(in.Pid, time.Now())
 		}
@@ -273,7 +273,7 @@ func (fs *filesystem) close(o *open) {
 	o.releaseMappers()
 	flushErr := o.flush() // a mapping may have been written since close(2)
 	if err := cmp.Or(flushErr, o.file.Close()); err != nil {
-		fs.logger.Warn("a file was closed with an error", "inode", o.node.lastTold().Ino, "error", err)
+		fs.logger.Warn("a file was closed with an error", "inode", o.node.lastAttr().Ino, "error", err)
 	}
 	if o.node.removeOpen(o) {
 		fs.dropHiddenName(o.node)

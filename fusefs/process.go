@@ -11,14 +11,14 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// fate is what /proc shows of a caller. One that cannot be seen counts as alive.
-type fate uint8
+// exitState is what /proc shows of a caller. One that cannot be seen counts as alive.
+type exitState uint8
 
 const (
-	alive    fate = iota
-	finished      // it is exiting with status 0
-	failed        // it is exiting with another status
-	killed        // it is exiting because of a signal
+	alive    exitState = iota
+	finished           // it is exiting with status 0
+	failed             // it is exiting with another status
+	killed             // it is exiting because of a signal
 )
 
 // procStatus is the text of /proc/PID/status, or empty.
@@ -75,7 +75,7 @@ func (s procStatus) hasEnded() bool {
 	return s == "" || strings.HasPrefix(s.field("State"), "Z") && s.number("Threads", 10) <= 1
 }
 
-func fateOf(thread uint32) fate {
+func exitStateOf(thread uint32) exitState {
 	// An exiting thread has lost its memory. That must be seen first: to read stat
 	// waits for an exec, which may itself be waiting for this mount to close a file.
 	if !strings.HasPrefix(readProc(thread, "statm"), "0 ") {
@@ -107,8 +107,8 @@ func fateOf(thread uint32) fate {
 
 // isDying reports whether a signal has killed a thread, and it has yet to end.
 func isDying(thread uint32) bool {
-	status, fate := statusOf(thread), fateOf(thread)
-	return !status.hasEnded() && (fate == killed || fate == alive && status.hasFatalSignal())
+	status, exitState := statusOf(thread), exitStateOf(thread)
+	return !status.hasEnded() && (exitState == killed || exitState == alive && status.hasFatalSignal())
 }
 
 // processOf returns the process of a thread, which outlasts it.
@@ -127,7 +127,7 @@ func follow(pid uint32) followed {
 
 // wasKilled knows of a process that has been reaped only from Linux 6.15 on.
 func (p followed) wasKilled() bool {
-	if fateOf(p.pid) == killed {
+	if exitStateOf(p.pid) == killed {
 		return true
 	}
 	info := unix.PidfdInfo{Mask: unix.PIDFD_INFO_EXIT}

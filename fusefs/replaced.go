@@ -15,43 +15,43 @@ import (
 // The kernel finds a name in one request and uses the file in the next. If the
 // name is replaced in between, the file is gone. The kernel then walks the path
 // again, but only once, and a name such as "latest" may be replaced twice. So a
-// lookup secures what it finds: a link by reading it, and a file, on the second
+// lookup pins what it finds: a link by reading it, and a file, on the second
 // walk, by holding it open until the kernel's own open arrives.
 const (
 	maxKeptTargetBytes = 512
-	secondWalkTimeout  = 10 * time.Second
+	pathRetryTimeout   = 10 * time.Second
 )
 
 // maxRaces bounds how often a request starts over because its name has changed.
 const maxRaces = 100
 
-// secondWalk is a thread whose open met a file that was gone.
-type secondWalk struct {
+// pathRetry is a thread whose open met a file that was gone.
+type pathRetry struct {
 	name   string
 	access vfs.Access
 	held   []*engine.File
 	expiry *time.Timer
 }
 
-type secondWalks struct {
+type pathRetries struct {
 	count    atomic.Int32 // lets the usual request skip the mutex
 	mu       sync.Mutex
-	byThread map[uint32]*secondWalk
+	byThread map[uint32]*pathRetry
 }
 
-func (w *secondWalks) begin(thread uint32, name string, access vfs.Access) {
+func (w *pathRetries) begin(thread uint32, name string, access vfs.Access) {
 	w.end(thread)
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.byThread == nil {
-		w.byThread = map[uint32]*secondWalk{}
+		w.byThread = map[uint32]*pathRetry{}
 	}
-	expiry := time.AfterFunc(secondWalkTimeout, func() { w.end(thread) })
-	w.byThread[thread] = &secondWalk{name: name, access: access, expiry: expiry}
+	expiry := time.AfterFunc(pathRetryTimeout, func() { w.end(thread) })
+	w.byThread[thread] = &pathRetry{name: name, access: access, expiry: expiry}
 	w.count.Store(int32(len(w.byThread)))
 }
 
-func (w *secondWalks) end(thread uint32) {
+func (w *pathRetries) end(thread uint32) {
 	if w.count.Load() == 0 {
 		return
 	}
@@ -69,7 +69,7 @@ func (w *secondWalks) end(thread uint32) {
 }
 
 // of returns a thread's walk, or nil.
-func (w *secondWalks) of(thread uint32) *secondWalk {
+func (w *pathRetries) of(thread uint32) *pathRetry {
 	if w.count.Load() == 0 {
 		return nil
 	}
@@ -78,8 +78,8 @@ func (w *secondWalks) of(thread uint32) *secondWalk {
 	return w.byThread[thread]
 }
 
-// seeking returns the access that a thread is about to open a name with, if any.
-func (w *secondWalks) seeking(thread uint32, name string) vfs.Access {
+// accessWanted returns the access that a thread is about to open a name with, if any.
+func (w *pathRetries) accessWanted(thread uint32, name string) vfs.Access {
 	if walk := w.of(thread); walk != nil && walk.name == name {
 		return walk.access
 	}
@@ -87,7 +87,7 @@ func (w *secondWalks) seeking(thread uint32, name string) vfs.Access {
 }
 
 // hold keeps file open to the end of the walk, and reports false if that is past.
-func (w *secondWalks) hold(thread uint32, file *engine.File) bool {
+func (w *pathRetries) hold(thread uint32, file *engine.File) bool {
 	const maxHeld = 16
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -99,20 +99,20 @@ func (w *secondWalks) hold(thread uint32, file *engine.File) bool {
 	return true
 }
 
-// lookupAndSecure also returns the target of a link that is new to the kernel.
-func (fs *filesystem) lookupAndSecure(who vfs.Cred, in *fuse.InHeader, name string) (entry vfs.Entry, target string, err error) {
+// lookupAndPin also returns the target of a link that is new to the kernel.
+func (fs *filesystem) lookupAndPin(who vfs.Cred, in *fuse.InHeader, name string) (entry vfs.Entry, target string, err error) {
 	for try := 1; ; try++ {
 		if entry, err = fs.engine.Lookup(who, fs.handle(in.NodeId), name); err != nil {
 			return entry, "", err
 		}
-		switch access := fs.secondWalks.seeking(in.Pid, name); {
+		switch access := fs.pathRetries.accessWanted(in.Pid, name); {
 		case entry.Attr.Type() == syscall.S_IFLNK && entry.Attr.Size <= maxKeptTargetBytes:
 			if n := fs.nodes.current(entry.Handle); n == nil || n.target.Load() == nil {
 				target, err = fs.engine.ReadLink(who, entry.Handle)
 			}
 		case entry.Attr.Type() == syscall.S_IFREG && access != 0:
 			var file *engine.File
-			if file, _, err = fs.engine.Open(who, entry.Handle, access); err == nil && !fs.secondWalks.hold(in.Pid, file) {
+			if file, _, err = fs.engine.Open(who, entry.Handle, access); err == nil && !fs.pathRetries.hold(in.Pid, file) {
 				err = file.Close()
 			}
 		}

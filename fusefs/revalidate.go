@@ -31,18 +31,18 @@ type freshness struct {
 	checked       vfs.Attr // as the last open or lock found them
 	checkedAt     moment
 	invalidatedAt moment
-	wavered       bool // the kernel may have taken others since
+	mayDiffer     bool // the kernel may have taken others since
 
 	checking sync.Mutex // makes opens and locks take turns; taken before the node's
 }
 
-// noteTold returns how long the kernel may keep attributes.
-func (n *node) noteTold(attr vfs.Attr, asked moment, writeback bool) time.Duration {
+// noteAttrReply returns how long the kernel may keep attributes.
+func (n *node) noteAttrReply(attr vfs.Attr, asked moment, writeback bool) time.Duration {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	n.told = attr
+	n.attr = attr
 	if f := &n.freshness; asked >= f.invalidatedAt { // else the kernel will ignore them
-		f.wavered = f.wavered || !sameContents(f.checked, attr)
+		f.mayDiffer = f.mayDiffer || !sameContents(f.checked, attr)
 		if !writeback {
 			n.cached.shrink(attr.Size)
 		}
@@ -66,8 +66,8 @@ func (fs *filesystem) kernelMayLag(n *node, attr vfs.Attr, asked moment) bool {
 	if asked < f.checkedAt { // a later one has seen to it
 		return false
 	}
-	lags := f.wavered || !sameContents(f.checked, attr)
-	if f.checked, f.checkedAt, f.wavered = attr, asked, false; lags {
+	lags := f.mayDiffer || !sameContents(f.checked, attr)
+	if f.checked, f.checkedAt, f.mayDiffer = attr, asked, false; lags {
 		f.invalidatedAt = fs.next()
 	}
 	return lags
@@ -86,7 +86,7 @@ func (fs *filesystem) revalidate(n *node, attr vfs.Attr, asked moment, unopened 
 	if fs.writeback || attr.Size <= n.cached.size.Load() || n.hasOpen((*open).hasMappers) {
 		return nil
 	}
-	return fs.revealGrowth(n, attr.Size, unopened)
+	return fs.forceSize(n, attr.Size, unopened)
 }
 
 // revalidateLocked is for a lock that has just been taken.
@@ -102,7 +102,7 @@ func (fs *filesystem) revalidateLocked(o *open) error {
 	grown := attr.Size > n.cached.size.Load()
 	n.cached.changing.Unlock()
 	if err == nil && fs.writeback && grown {
-		err = fs.revealGrowth(n, attr.Size, nil)
+		err = fs.forceSize(n, attr.Size, nil)
 	}
 	if err != nil {
 		return err
@@ -113,15 +113,15 @@ func (fs *filesystem) revalidateLocked(o *open) error {
 	return fs.revalidate(n, attr, asked, nil)
 }
 
-// revealGrowth tells the kernel that another node has extended a file. The only
+// forceSize tells the kernel that another node has extended a file. The only
 // size that it will take unasked is the end of a byte stored into its cache.
-func (fs *filesystem) revealGrowth(n *node, size int64, unopened *open) error {
+func (fs *filesystem) forceSize(n *node, size int64, unopened *open) error {
 	// The byte must be the true one if anyone could have its page.
 	var last [1]byte
 	if n.hasOpen(func(o *open) bool { return o != unopened && o.file.Readable() }) && !fs.readAt(n, last[:], size-1) {
 		return nil
 	}
-	if err := fs.lengthen(n, size, last[0]); err != nil {
+	if err := fs.growKernelSize(n, size, last[0]); err != nil {
 		return err
 	}
 	n.cached.grow(size)
@@ -137,6 +137,6 @@ func (fs *filesystem) readAt(n *node, into []byte, offset int64) bool {
 			return got == len(into) // else it has shrunk again
 		}
 	}
-	fs.logger.Warn("cannot tell the kernel a file's size", "inode", n.lastTold().Ino, "error", err)
+	fs.logger.Warn("cannot tell the kernel a file's size", "inode", n.lastAttr().Ino, "error", err)
 	return false
 }

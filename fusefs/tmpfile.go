@@ -47,13 +47,13 @@ func (fs *filesystem) Tmpfile(_ <-chan struct{}, in *fuse.CreateIn, out *fuse.Cr
 		fs.engine.Forget(dir.Handle, 1)
 		return fs.status(err)
 	}
-	o.node = fs.reveal(&in.InHeader, hidden.name, entry, fs.now(), &out.EntryOut)
+	o.node = fs.replyEntry(&in.InHeader, hidden.name, entry, fs.now(), &out.EntryOut)
 	o.node.hidden.Store(hidden)
 	out.Nlink = 0
 	if neverLinked := in.Flags&syscall.O_EXCL != 0; neverLinked {
 		fs.dropHiddenName(o.node)
 	}
-	fs.admit(o, in.Caller, &out.OpenOut)
+	fs.registerOpen(o, in.Caller, &out.OpenOut)
 	return fuse.OK
 }
 

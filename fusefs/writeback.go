@@ -20,13 +20,13 @@ type cachedFile struct {
 	mtimeOld atomic.Bool // the kernel's changes have moved the source's time since
 
 	kernelMtime atomic.Int64 // the last time that the kernel was given or sent
-	overtaken   overtaken
+	lateLookup  lateLookup
 }
 
 func (c *cachedFile) grow(end int64) {
 	for size := c.size.Load(); size < end; size = c.size.Load() {
 		if c.size.CompareAndSwap(size, end) {
-			c.overtaken.noteResize()
+			c.lateLookup.noteResize()
 			return
 		}
 	}
@@ -41,7 +41,7 @@ func (c *cachedFile) shrink(end int64) {
 func (n *node) cacheMatches(attr vfs.Attr) bool {
 	c := &n.cached
 	// A writer's times are the kernel's own until it flushes them.
-	return attr.Size == c.size.Load() && (n.hasWriter() || int64(attr.Mtime) == c.mtime.Load() && !c.overtaken.beyondCure.Load())
+	return attr.Size == c.size.Load() && (n.hasWriter() || int64(attr.Mtime) == c.mtime.Load() && !c.lateLookup.needsNewInode.Load())
 }
 
 // flush is the file's Flush, and then notes the time that the writes have left,
@@ -131,13 +131,13 @@ func (fs *filesystem) applyCachedChange(n *node, in *fuse.SetAttrIn, change vfs.
 	if err != nil {
 		return vfs.Attr{}, err
 	}
-	setBack := change.Fields&vfs.SetMtime != 0 && !flushesTimes
+	movedBack := change.Fields&vfs.SetMtime != 0 && !flushesTimes
 	if change.Fields&vfs.SetSize != 0 {
-		setBack = change.Size < n.cached.size.Swap(change.Size)
-		n.cached.overtaken.noteResize()
+		movedBack = change.Size < n.cached.size.Swap(change.Size)
+		n.cached.lateLookup.noteResize()
 	}
-	if setBack {
-		n.cached.overtaken.setBack.Store(true)
+	if movedBack {
+		n.cached.lateLookup.movedBack.Store(true)
 	}
 	if change.Fields&movesMtime != 0 {
 		n.cached.mtime.Store(int64(attr.Mtime))

@@ -107,9 +107,9 @@ func (e *Engine) SetAttr(who vfs.Cred, h vfs.Handle, change vfs.Change) (vfs.Att
 	defer n.release()
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	attr, err := n.alone(func() (vfs.Attr, error) { return e.source.SetAttr(who, h, change) })
+	attr, err := n.runExclusive(func() (vfs.Attr, error) { return e.source.SetAttr(who, h, change) })
 	if err == nil && change.Fields&vfs.SetSize != 0 && change.Size == 0 {
-		n.mend()
+		n.forgetLostWrites()
 	}
 	return attr, err
 }

@@ -40,9 +40,9 @@ type chunk struct {
 
 	age, idle int // in sweeps
 
-	sealed   bool
+	closed   bool
 	onHeap   bool   // its file was deferred, and its buffer is back in the pool
-	spans    []span // once sealed: what the runs cover, sorted and merged
+	spans    []span // once closed: what the runs cover, sorted and merged
 	blockers int    // earlier chunks that overlap it and have not landed
 }
 
@@ -59,7 +59,7 @@ type claim struct {
 
 func (c *chunk) full() bool { return len(c.data) == cap(c.data) || len(c.runs) >= c.maxRuns }
 
-func (c *chunk) ready() bool { return c.sealed && c.copying == 0 && c.blockers == 0 }
+func (c *chunk) ready() bool { return c.closed && c.copying == 0 && c.blockers == 0 }
 
 // reserve claims room for as much as fits of length bytes at offset.
 func (c *chunk) reserve(into *claim, offset int64, length int) {
@@ -151,7 +151,7 @@ func (c *chunk) touches(s span) bool {
 	return c.bounds.overlaps(s) && slices.ContainsFunc(c.runs, func(run vfs.Run) bool { return s.overlaps(span{run.Offset, run.End()}) })
 }
 
-// overlaps reports whether two sealed chunks write any byte in common.
+// overlaps reports whether two closed chunks write any byte in common.
 func (c *chunk) overlaps(other *chunk) bool {
 	if !c.bounds.overlaps(other.bounds) {
 		return false

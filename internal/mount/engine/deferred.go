@@ -74,7 +74,7 @@ func (n *inode) noteDeferral(c *chunk, reason error) {
 	e.background.Go(n.retryDeferred)
 }
 
-// park moves a sealed chunk out of the pool, and lists it if it is ready.
+// park moves a closed chunk out of the pool, and lists it if it is ready.
 func (n *inode) park(c *chunk) {
 	if e := n.engine; !c.onHeap && c.copying == 0 {
 		buffer := c.data

@@ -26,7 +26,7 @@ func worthGoingDirect(data []byte) bool {
 // writeDirect sends data from where it is, and returns once it has landed.
 func (f *File) writeDirect(data []byte, offset int64) (err error) {
 	n, e := f.inode, f.inode.engine
-	n.drain()
+	n.waitForWrites()
 	if err := f.refuseIfFailed(); err != nil {
 		return err
 	}
@@ -50,7 +50,7 @@ func (f *File) writeDirect(data []byte, offset int64) (err error) {
 func (f *File) readDirect(into []byte, offset int64) (int, error) {
 	n, want := f.inode, span{offset, offset + int64(len(into))}
 	n.mu.Lock()
-	n.settle(want)
+	n.waitForWritesTo(want)
 	err := f.beginRead(want)
 	n.mu.Unlock()
 	if err != nil {

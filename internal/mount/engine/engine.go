@@ -4,8 +4,8 @@
 // # A write's life
 //
 // A write is copied into its file's filling chunk, checksummed while the bytes
-// are in cache, and returns. A chunk is sealed when it is full, idle, in the way
-// of another file, or wanted by a sync. A sealed chunk is sent as soon as no
+// are in cache, and returns. A chunk is closed when it is full, idle, in the way
+// of another file, or wanted by a sync. A closed chunk is sent as soon as no
 // earlier chunk of its file overlaps it, so disjoint chunks travel in parallel
 // and overlapping ones in order. It has landed when the source's Write returns,
 // and only then goes back to the pool. Reconnecting and resending are the
@@ -52,7 +52,7 @@ type Config struct {
 	Logger     *slog.Logger
 }
 
-// Check reports what is wrong with the configuration, and how to mend it.
+// Check reports what is wrong with the configuration, and how to correct it.
 func (c Config) Check() error {
 	switch {
 	case c.ChunkBytes < pageBytes || c.ChunkBytes > vfs.MaxBatchBytes || bits.OnesCount(uint(c.ChunkBytes)) != 1:
@@ -82,14 +82,14 @@ type Engine struct {
 	stop       chan struct{}
 	background sync.WaitGroup
 
-	nodeLocks *locks.Table[vfs.Handle] // for a source that holds none
-	tears     *tearTable
-	landings  landingClock
-	deferrals deferrals
-	writers   atomic.Int64 // opens for writing
-	outbound  atomic.Int64 // chunks of the pool that are sealed and have not landed
-	starving  atomic.Int64 // callers that wait for the pool
-	counters  counters
+	nodeLocks   *locks.Table[vfs.Handle] // for a source that holds none
+	lostWrites  *lostWriteTable
+	landings    landingClock
+	deferrals   deferrals
+	writers     atomic.Int64 // opens for writing
+	outbound    atomic.Int64 // chunks of the pool that are closed and have not landed
+	poolWaiters atomic.Int64 // callers that wait for the pool
+	counters    counters
 
 	mu           sync.Mutex
 	closed       bool
@@ -120,7 +120,7 @@ func New(source vfs.FS, config Config) (*Engine, error) {
 	if err := config.Check(); err != nil {
 		return nil, err
 	}
-	tears, err := newTearTable(source)
+	lostWrites, err := newLostWriteTable(source)
 	if err != nil {
 		return nil, err
 	}
@@ -138,7 +138,7 @@ func New(source vfs.FS, config Config) (*Engine, error) {
 		spare:       sync.Pool{New: func() any { return new(chunk) }},
 		wake:        make(chan struct{}, 1),
 		stop:        make(chan struct{}),
-		tears:       tears,
+		lostWrites:  lostWrites,
 		deferrals:   deferrals{retries: rate.NewLimiter(retryBytesPerSecond, vfs.MaxBatchBytes)},
 		nodeLocks:   locks.New[vfs.Handle](locks.Limits{PerClient: locks.DefaultTotal}),
 		inodes:      map[vfs.Handle]*inode{},
@@ -160,7 +160,7 @@ func (e *Engine) Close() error {
 	if again {
 		return ErrClosed
 	}
-	e.sealAll()
+	e.shipAll()
 	var errs []error
 	for _, n := range e.openInodes() {
 		n.mu.Lock()

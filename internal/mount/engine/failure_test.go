@@ -163,7 +163,7 @@ func TestTearHindersNothingElse(t *testing.T) {
 	h.must(h.rename("bad/other", "other"))
 	h.must(h.Unlink(me, h.resolve("bad").Handle, "f"))
 	h.must(h.rename("bad", "mended"))
-	if !h.tears.empty() {
+	if !h.lostWrites.empty() {
 		t.Error("a removed file is still remembered")
 	}
 }
@@ -200,7 +200,7 @@ func TestTearIsFoundBehindAnOlderOneWithItsInodeNumber(t *testing.T) {
 	h := newHarness(t, Config{})
 	h.store("dir/other", nil)
 	f := h.tornFile("dir/f")
-	h.tears.add(tear{cause: syscall.EDQUOT, handle: "long gone", ino: h.resolve("dir/f").Attr.Ino, writer: me})
+	h.lostWrites.add(lostWrite{cause: syscall.EDQUOT, handle: "long gone", ino: h.resolve("dir/f").Attr.Ino, writer: me})
 	h.wantErr("rename", h.rename("dir", "done"), syscall.ENOSPC)
 	h.wantErr("close", f.Close(), syscall.ENOSPC)
 }

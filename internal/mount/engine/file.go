@@ -51,7 +51,7 @@ func (e *Engine) Open(who vfs.Cred, h vfs.Handle, access vfs.Access) (*File, vfs
 	}
 	attr = buffered.addTo(attr)
 	f := &File{inode: n, source: source, who: who, access: access}
-	if err := n.admit(f, attr, true); err != nil {
+	if err := n.addOpen(f, attr, true); err != nil {
 		return nil, vfs.Attr{}, err
 	}
 	return f, attr, nil
@@ -65,16 +65,16 @@ func (e *Engine) Create(who vfs.Cred, dir vfs.Handle, name string, perm uint32, 
 	}
 	n := e.acquire(entry.Handle)
 	f := &File{inode: n, source: source, who: who, access: access}
-	if err := n.admit(f, entry.Attr, false); err != nil {
+	if err := n.addOpen(f, entry.Attr, false); err != nil {
 		e.Forget(entry.Handle, 1)
 		return nil, vfs.Entry{}, err
 	}
 	return f, entry, nil
 }
 
-// admit adds a new open. If the inode was acquired before the source gave attr,
+// addOpen adds a new open. If the inode was acquired before the source gave attr,
 // and is still untouched, nothing here can have changed the size since.
-func (n *inode) admit(f *File, attr vfs.Attr, acquiredFirst bool) error {
+func (n *inode) addOpen(f *File, attr vfs.Attr, acquiredFirst bool) error {
 	e := n.engine
 	f.deferrer = deferrerOf(f.source)
 	n.mu.Lock()
@@ -83,8 +83,8 @@ func (n *inode) admit(f *File, attr vfs.Attr, acquiredFirst bool) error {
 		n.size, n.sizeKnown = attr.Size, true
 	}
 	n.ino, n.touched, n.privileged = attr.Ino, true, privileged(attr)
-	n.admitted++
-	n.opens, f.serial = append(n.opens, f), n.admitted
+	n.openCount++
+	n.opens, f.serial = append(n.opens, f), n.openCount
 	f.window.fileBytes = attr.Size
 	if f.Writable() {
 		e.writers.Add(1)
@@ -174,7 +174,7 @@ func (f *File) Sync() error {
 	f.sync()
 	if f.failure == nil && !f.Writable() {
 		// It has no writes of its own, so it asks on behalf of the writers.
-		return cmp.Or(n.openTear().cause, n.engine.tears.causeOf(n.handle))
+		return cmp.Or(n.lostWriteOfOpens().cause, n.engine.lostWrites.causeOf(n.handle))
 	}
 	return f.failure
 }
@@ -184,7 +184,7 @@ func (f *File) Sync() error {
 func (f *File) Send() error {
 	f.inode.mu.Lock()
 	defer f.inode.mu.Unlock()
-	f.inode.drain()
+	f.inode.waitForWrites()
 	return f.failure
 }
 
@@ -219,7 +219,7 @@ func (f *File) unsynced() bool {
 // sync leaves its error in f.failure.
 func (f *File) sync() {
 	n, writes := f.inode, f.writes
-	if n.drain(); f.failure != nil {
+	if n.waitForWrites(); f.failure != nil {
 		return
 	}
 	changes := n.changes
@@ -254,13 +254,13 @@ func (f *File) change(empties bool, call func() (vfs.Attr, error)) (vfs.Attr, er
 	n := f.inode
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	attr, err := n.alone(call)
+	attr, err := n.runExclusive(call)
 	if err != nil {
 		return vfs.Attr{}, err
 	}
 	n.changes++
 	if empties {
-		n.mend()
+		n.forgetLostWrites()
 	}
 	return attr, nil
 }
@@ -272,8 +272,8 @@ func (f *File) Find(offset int64, whence int) (int64, error) {
 	}
 	rest := span{offset, math.MaxInt64}
 	f.inode.mu.Lock()
-	f.inode.settle(rest)
-	err := f.beginLook(rest)
+	f.inode.waitForWritesTo(rest)
+	err := f.beginAccess(rest)
 	f.inode.mu.Unlock()
 	if err != nil {
 		return 0, err
@@ -306,7 +306,7 @@ func (f *File) Close() error {
 	outcome := vfs.Complete
 	if f.torn {
 		outcome = vfs.Incomplete
-		e.tears.add(f.tear())
+		e.lostWrites.add(f.lostWrite())
 	} else if f.killed {
 		outcome = vfs.Killed
 	}

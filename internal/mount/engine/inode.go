@@ -12,11 +12,11 @@ type inode struct {
 	handle vfs.Handle
 	users  int // guarded by the engine's mutex
 
-	mu       sync.Mutex
-	changed  sync.Cond // a chunk landed, a call ended or an open went away
-	ino      uint64
-	opens    []*File
-	admitted uint64 // opens so far
+	mu        sync.Mutex
+	changed   sync.Cond // a chunk landed, a call ended or an open went away
+	ino       uint64
+	opens     []*File
+	openCount uint64 // opens so far
 
 	chunks    []*chunk // not yet landed, in the order issued
 	filling   *chunk   // the last of chunks, while it takes writes
@@ -88,10 +88,10 @@ func (n *inode) unlocked(slow func()) {
 	slow()
 }
 
-// alone runs a call to the source after every earlier write and before every
+// runExclusive runs a call to the source after every earlier write and before every
 // later one, and takes the file's size from its answer. The caller holds the
 // mutex.
-func (n *inode) alone(call func() (vfs.Attr, error)) (attr vfs.Attr, err error) {
+func (n *inode) runExclusive(call func() (vfs.Attr, error)) (attr vfs.Attr, err error) {
 	defer n.beginExclusive()()
 	n.unlocked(func() { attr, err = call() })
 	n.size, n.sizeKnown = attr.Size, err == nil
@@ -111,7 +111,7 @@ func (n *inode) beginExclusive() (end func()) {
 	for n.sharing > 0 {
 		n.changed.Wait()
 	}
-	n.drain()
+	n.waitForWrites()
 	return func() {
 		n.exclusive = false
 		n.changed.Broadcast()

@@ -130,7 +130,7 @@ func (f *File) dropHolders() (err error) {
 			continue
 		}
 		n.mu.Lock()
-		n.drain()
+		n.waitForWrites()
 		n.mu.Unlock()
 		err = cmp.Or(err, f.locker().SetLock(who.unlockAll()))
 		delete(n.holders, who)

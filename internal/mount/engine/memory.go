@@ -56,27 +56,27 @@ func (e *Engine) buffer(sizeBytes int) ([]byte, error) {
 	if buffer := e.pool.TryGet(sizeBytes); buffer != nil {
 		return buffer, nil
 	}
-	e.starving.Add(1)
-	defer e.starving.Add(-1)
-	e.relieve()
+	e.poolWaiters.Add(1)
+	defer e.poolWaiters.Add(-1)
+	e.reclaimMemory()
 	return e.pool.Get(context.Background(), sizeBytes)
 }
 
-// relieve frees memory for callers that wait. While chunks are in flight the
+// reclaimMemory frees memory for callers that wait. While chunks are in flight the
 // wait is mere back-pressure, and shipping part-filled ones would only make
 // transfers smaller.
-func (e *Engine) relieve() {
+func (e *Engine) reclaimMemory() {
 	for _, f := range e.openStreams() {
 		f.inode.mu.Lock()
 		f.dropWindow()
 		f.inode.mu.Unlock()
 	}
 	if e.outbound.Load() == 0 {
-		e.sealAll()
+		e.shipAll()
 	}
 }
 
-func (e *Engine) sealAll() {
+func (e *Engine) shipAll() {
 	for _, n := range e.fillingInodes() {
 		n.lockAndShip()
 	}
@@ -143,8 +143,8 @@ func (e *Engine) sweepWhileHeld() {
 }
 
 func (e *Engine) sweep() (held bool) {
-	if e.starving.Load() > 0 {
-		e.relieve()
+	if e.poolWaiters.Load() > 0 {
+		e.reclaimMemory()
 	}
 	filling, streams := e.fillingInodes(), e.openStreams()
 	for _, n := range filling {

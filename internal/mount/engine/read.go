@@ -61,9 +61,9 @@ func (f *File) Lend(scratch []byte, offset int64) (*Loan, error) {
 	n, e := f.inode, f.inode.engine
 	want := span{offset, offset + min(int64(len(scratch)), math.MaxInt64-offset)}
 	n.mu.Lock()
-	bufferedEnd := n.passableEnd(want)
+	bufferedEnd := n.bufferedEndIfDisjoint(want)
 	if bufferedEnd <= want.start {
-		n.settle(want)
+		n.waitForWritesTo(want)
 	}
 	if err := f.beginRead(want); err != nil {
 		n.mu.Unlock()
@@ -155,10 +155,10 @@ func (f *File) ReadAt(into []byte, offset int64) (int, error) {
 	}
 }
 
-// passableEnd returns where the buffered writes end, if a read of want need not
+// bufferedEndIfDisjoint returns where the buffered writes end, if a read of want need not
 // wait for them, and otherwise 0. If every read waited, a program that reads a
 // header between its writes would have each of them sent and synced alone.
-func (n *inode) passableEnd(want span) (end int64) {
+func (n *inode) bufferedEndIfDisjoint(want span) (end int64) {
 	for _, c := range n.chunks {
 		if n.exclusive || c.touches(want) {
 			return 0
@@ -176,11 +176,11 @@ func (n *inode) stopSharing() {
 	}
 }
 
-// settle returns once the source knows all that was written to want. A write
+// waitForWritesTo returns once the source knows all that was written to want. A write
 // beyond want counts too, since it moves the end of the file.
-func (n *inode) settle(want span) {
+func (n *inode) waitForWritesTo(want span) {
 	if slices.ContainsFunc(n.chunks, func(c *chunk) bool { return c.bounds.end > want.start }) {
-		n.drain()
+		n.waitForWrites()
 	}
 }
 
@@ -188,11 +188,11 @@ func (f *File) beginRead(want span) error {
 	if !f.Readable() {
 		return syscall.EBADF
 	}
-	return f.beginLook(want)
+	return f.beginAccess(want)
 }
 
-// beginLook begins a call that looks at want, unless some of it was lost.
-func (f *File) beginLook(want span) error {
+// beginAccess begins a call that looks at want, unless some of it was lost.
+func (f *File) beginAccess(want span) error {
 	switch {
 	case f.closed:
 		return ErrClosed

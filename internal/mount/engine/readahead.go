@@ -107,7 +107,7 @@ func (e *Engine) aheadBuffer(f *File, sizeBytes int) []byte {
 	defer e.mu.Unlock()
 	budget, held := e.config.PoolBytes/2, f.window.span()
 	share := budget / max(len(e.streams), 1)
-	if e.aheadBytes+sizeBytes > budget || int(held.end-held.start) >= share || e.starving.Load() > 0 {
+	if e.aheadBytes+sizeBytes > budget || int(held.end-held.start) >= share || e.poolWaiters.Load() > 0 {
 		return nil
 	}
 	buffer := e.pool.TryGet(sizeBytes)

@@ -9,31 +9,31 @@ import (
 
 // search looks through a tree for given files.
 type search struct {
-	engine  *Engine
-	inos    map[uint64]bool // a hint: a new file may have an old one's number
-	wanted  map[vfs.Handle]func(name string) error
-	seekers []vfs.Cred   // the caller, and then the writers
-	check   func() error // may end the search
+	engine     *Engine
+	inos       map[uint64]bool // a hint: a new file may have an old one's number
+	wanted     map[vfs.Handle]func(name string) error
+	identities []vfs.Cred   // the caller, and then the writers
+	check      func() error // may end the search
 }
 
 func (e *Engine) newSearch(who vfs.Cred) *search {
 	return &search{
 		engine: e, inos: map[uint64]bool{}, wanted: map[vfs.Handle]func(string) error{},
-		seekers: []vfs.Cred{who}, check: func() error { return nil },
+		identities: []vfs.Cred{who}, check: func() error { return nil },
 	}
 }
 
 // add has found called if the file turns up.
 func (s *search) add(h vfs.Handle, ino uint64, writer vfs.Cred, found func(name string) error) {
 	s.inos[ino], s.wanted[h] = true, found
-	if !slices.ContainsFunc(s.seekers, func(c vfs.Cred) bool { return c.UID == writer.UID }) {
-		s.seekers = append(s.seekers, writer)
+	if !slices.ContainsFunc(s.identities, func(c vfs.Cred) bool { return c.UID == writer.UID }) {
+		s.identities = append(s.identities, writer)
 	}
 }
 
-// asAnyone makes a call as the first seeker who is allowed to.
+// asAnyone makes a call as the first identity who is allowed to.
 func (s *search) asAnyone(call func(who vfs.Cred) error) (err error) {
-	for _, who := range s.seekers {
+	for _, who := range s.identities {
 		if err = call(who); vfs.Errno(err) != syscall.EACCES {
 			break
 		}
@@ -46,17 +46,17 @@ func (s *search) beneath(dir vfs.Handle) error {
 	if len(s.wanted) == 0 {
 		return nil
 	}
-	var suspects []string
+	var candidates []string
 	err := s.asAnyone(func(who vfs.Cred) error {
 		return s.engine.List(who, dir, func(listed vfs.DirEntry) error {
 			if s.inos[listed.Ino] || listed.Type == syscall.S_IFDIR || listed.Type == 0 {
-				suspects = append(suspects, listed.Name)
+				candidates = append(candidates, listed.Name)
 			}
 			return s.check()
 		})
 	})
-	for i := 0; err == nil && i < len(suspects) && len(s.wanted) > 0; i++ {
-		err = s.examine(dir, suspects[i])
+	for i := 0; err == nil && i < len(candidates) && len(s.wanted) > 0; i++ {
+		err = s.examine(dir, candidates[i])
 	}
 	return err
 }

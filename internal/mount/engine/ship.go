@@ -8,10 +8,10 @@ import (
 	"github.com/crfs/crfs/internal/vfs"
 )
 
-// seal closes the filling chunk to further writes and returns it.
-func (n *inode) seal() *chunk {
+// closeChunk closes the filling chunk to further writes and returns it.
+func (n *inode) closeChunk() *chunk {
 	c, e := n.filling, n.engine
-	n.filling, c.sealed = nil, true
+	n.filling, c.closed = nil, true
 	c.computeSpans()
 	for _, earlier := range n.chunks[:len(n.chunks)-1] {
 		if c.overlaps(earlier) {
@@ -27,26 +27,26 @@ func (n *inode) seal() *chunk {
 // ship hands the filling chunk, if there is one, to the workers.
 func (n *inode) ship() {
 	if n.filling != nil {
-		n.sendIfReady(n.seal())
+		n.sendIfReady(n.closeChunk())
 	}
 }
 
 // sendIfReady is called after each event that a chunk may be waiting for. Only
 // the last of them finds it ready.
 func (n *inode) sendIfReady(c *chunk) {
-	if c.sealed && n.deferral.reason != nil {
+	if c.closed && n.deferral.reason != nil {
 		n.park(c)
 	} else if c.ready() {
 		n.engine.queue <- c
 	}
 }
 
-// drain returns once every write so far has landed or failed. It sends the last
+// waitForWrites returns once every write so far has landed or failed. It sends the last
 // chunk itself, which saves two goroutine switches and any wait in the queue.
-func (n *inode) drain() {
+func (n *inode) waitForWrites() {
 	issued := n.issued
 	if n.filling != nil {
-		if c := n.seal(); c.ready() {
+		if c := n.closeChunk(); c.ready() {
 			n.send(c)
 		} else {
 			n.sendIfReady(c)

@@ -10,7 +10,7 @@ import (
 )
 
 // Stats is a snapshot of an engine's work. A gathered write is counted when its
-// chunk is sealed.
+// chunk is closed.
 type Stats struct {
 	OpenFiles      int64   `json:"open_files" help:"Files open now."`
 	Writes         uint64  `json:"writes_total" help:"Writes taken from applications."`
@@ -51,10 +51,10 @@ type counters struct {
 	syncs                          histogram
 }
 
-func (c *counters) countChunk(sealed *chunk) {
+func (c *counters) countChunk(closed *chunk) {
 	c.chunks.Add(1)
-	c.gathered.Add(uint64(sealed.writes))
-	c.chunkedBytes.Add(uint64(len(sealed.data)))
+	c.gathered.Add(uint64(closed.writes))
+	c.chunkedBytes.Add(uint64(len(closed.data)))
 }
 
 func (c *counters) countRead(bytes int) {

@@ -34,7 +34,7 @@ func (f *File) Append(data []byte) (int64, error) {
 		n.changed.Wait()
 	}
 	if !n.sizeKnown && f.checkWritable() == nil {
-		if _, err := n.alone(func() (vfs.Attr, error) { return n.engine.source.GetAttr(f.who, n.handle) }); err != nil {
+		if _, err := n.runExclusive(func() (vfs.Attr, error) { return n.engine.source.GetAttr(f.who, n.handle) }); err != nil {
 			return 0, err
 		}
 	}
@@ -65,7 +65,7 @@ func (f *File) write(data []byte, offset int64) error {
 		err = f.gather(data, offset)
 	}
 	if n.privileged && f.who.UID != 0 {
-		n.drain() // the source drops the bits, and stat must show them gone
+		n.waitForWrites() // the source drops the bits, and stat must show them gone
 	}
 	n.dropReadAhead()
 	n.sharing--
@@ -101,7 +101,7 @@ func (f *File) gather(data []byte, offset int64) error {
 	n := f.inode
 	var cl claim
 	for counted := false; len(data) > 0; counted = true {
-		c, err := f.chunkToFill(len(data))
+		c, err := f.fillingChunk(len(data))
 		if err != nil {
 			return err
 		}
@@ -116,7 +116,7 @@ func (f *File) gather(data []byte, offset int64) error {
 		c.copying++
 		if c.full() {
 			n.nextBytes = min(n.nextBytes*chunkGrowth, n.engine.config.ChunkBytes)
-			n.seal()
+			n.closeChunk()
 		}
 		if len(cl.room) < sharedCopyBytes {
 			cl.fill(data)
@@ -143,8 +143,8 @@ func (f *File) join() (*chunk, error) {
 	return n.filling, f.refuseIfFailed()
 }
 
-// chunkToFill returns the filling chunk, and starts one if there is none.
-func (f *File) chunkToFill(wantBytes int) (*chunk, error) {
+// fillingChunk returns the filling chunk, and starts one if there is none.
+func (f *File) fillingChunk(wantBytes int) (*chunk, error) {
 	n, e := f.inode, f.inode.engine
 	for {
 		if c, err := f.join(); c != nil || err != nil {

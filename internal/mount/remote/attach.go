@@ -32,8 +32,8 @@ func (at *attachment) lease() time.Duration {
 // prepare binds a new connection to the session, and brings the server's idea
 // of the session up to date before any other call can use it.
 func (fs *FS) prepare(ctx context.Context, conn *link.Conn) error {
-	fs.settled.Lock()
-	defer fs.settled.Unlock()
+	fs.reclaiming.Lock()
+	defer fs.reclaiming.Unlock()
 	at := &attachment{conn: conn}
 	if err := fs.attach(ctx, at); err != nil {
 		return err

@@ -13,7 +13,7 @@ import (
 	"github.com/crfs/crfs/internal/vfs"
 )
 
-// The pauses between tries of a call that the server put off.
+// The pauses between tries of a call that the server deferred.
 const (
 	firstPause = time.Millisecond
 	maxPause   = 200 * time.Millisecond
@@ -124,12 +124,12 @@ func fromServer(err error) bool {
 	return ok
 }
 
-// holding wraps an exchange that reads or changes the record of opens and
+// outsideReclaim wraps an exchange that reads or changes the record of opens and
 // locks, so that it never overlaps the preparing of a connection.
-func (fs *FS) holding(exchange func(attempt) error) func(attempt) error {
+func (fs *FS) outsideReclaim(exchange func(attempt) error) func(attempt) error {
 	return func(try attempt) error {
-		fs.settled.RLock()
-		defer fs.settled.RUnlock()
+		fs.reclaiming.RLock()
+		defer fs.reclaiming.RUnlock()
 		select {
 		case <-try.conn.Done(): // the record may already be its successor's
 			return oncrpc.ErrDisconnected

@@ -68,7 +68,7 @@ func (f *File) writeWhole(run runner, batch vfs.Batch) (attr vfs.Attr, err error
 	err = f.runBy(run, true, func(try attempt) (err error) {
 		for tries := 1; ; tries++ {
 			attr, err = f.writeOnce(try, batch)
-			// Sending again cannot mend a batch that is wrong here too.
+			// Sending again cannot repair a batch that is wrong here too.
 			if !errors.Is(err, vfs.ErrChecksum) || tries == transferTries || batch.Verify() != nil {
 				return err
 			}
@@ -157,7 +157,7 @@ func (f *File) readChunk(try attempt, into []byte, offset int64) (int, error) {
 		if c.filled == data.PayloadBytes && data.Checks.Match(into[:c.filled]) {
 			return c.filled, nil
 		}
-		// The damage may be on the medium, where only the server can mend it.
+		// The damage may be on the medium, where only the server can repair it.
 		f.fs.counters.badChecksums.Add(1)
 		args.Careful = true
 	}

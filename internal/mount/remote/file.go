@@ -21,7 +21,7 @@ type File struct {
 	access vfs.Access
 	who    vfs.Cred
 
-	// Guarded by FS.settled.
+	// Guarded by FS.reclaiming.
 	session uint64
 	grant   crfsproto.Grant
 
@@ -37,8 +37,8 @@ var (
 
 // openTable is what the session has open.
 type openTable struct {
-	lastID atomic.Uint64
-	owed   []crfsproto.Close // guarded by FS.settled
+	lastID        atomic.Uint64
+	pendingCloses []crfsproto.Close // guarded by FS.reclaiming
 
 	mu    sync.Mutex
 	files map[crfsproto.OpenID]*File
@@ -98,7 +98,7 @@ func (f *File) open(c call, abandoned vfs.Outcome) (vfs.Attr, error) {
 	var opened crfsproto.Opened
 	fs, ctx := f.fs, context.Background()
 	c.who, c.results = f.who, &opened
-	err := fs.run(ctx, c.changes, fs.holding(func(try attempt) error {
+	err := fs.run(ctx, c.changes, fs.outsideReclaim(func(try attempt) error {
 		if err := try.send(ctx, try.stamp, &c); err != nil {
 			return err
 		}
@@ -106,12 +106,14 @@ func (f *File) open(c call, abandoned vfs.Outcome) (vfs.Attr, error) {
 		fs.opens.add(f)
 		return nil
 	}))
-	f.oweClose(err, abandoned)
+	f.closeLaterIfAbandoned(err, abandoned)
 	return opened.Attr, err
 }
 
-func (f *File) oweClose(err error, outcome vfs.Outcome) {
-	f.fs.owe(err, func() { f.fs.opens.owed = append(f.fs.opens.owed, crfsproto.Close{ID: f.id, Outcome: outcome}) })
+func (f *File) closeLaterIfAbandoned(err error, outcome vfs.Outcome) {
+	f.fs.undoLater(err, func() {
+		f.fs.opens.pendingCloses = append(f.fs.opens.pendingCloses, crfsproto.Close{ID: f.id, Outcome: outcome})
+	})
 }
 
 func (f *File) Close(outcome vfs.Outcome) error {
@@ -121,7 +123,7 @@ func (f *File) Close(outcome vfs.Outcome) error {
 	fs, ctx := f.fs, context.Background()
 	fs.opens.remove(f)
 	args := crfsproto.Close{ID: f.id, Outcome: outcome}
-	err := fs.run(ctx, false, fs.holding(func(try attempt) error {
+	err := fs.run(ctx, false, fs.outsideReclaim(func(try attempt) error {
 		if f.session != try.session() {
 			if f.access&vfs.Write != 0 {
 				f.lose(errFileLost)
@@ -133,7 +135,7 @@ func (f *File) Close(outcome vfs.Outcome) error {
 		}
 		return try.send(ctx, stamp{}, try.closeCall(args))
 	}))
-	if f.oweClose(err, args.Outcome); err != nil {
+	if f.closeLaterIfAbandoned(err, args.Outcome); err != nil {
 		return err
 	}
 	return f.failure()

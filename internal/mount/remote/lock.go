@@ -31,8 +31,8 @@ type lockTable struct {
 	held   *locks.Table[vfs.Handle]
 	grants map[vfs.Handle]crfsproto.Grant // of the files in held, which may have been closed
 
-	// doubts are owners for whom the server may hold more. Guarded by FS.settled.
-	doubts []crfsproto.FileLock
+	// uncertain are owners for whom the server may hold more. Guarded by FS.reclaiming.
+	uncertain []crfsproto.FileLock
 }
 
 func (t *lockTable) init() {
@@ -40,7 +40,7 @@ func (t *lockTable) init() {
 		t.held = locks.New[vfs.Handle](locks.Limits{Total: math.MaxInt, PerClient: math.MaxInt})
 	}
 	t.held.ReleaseClient(self)
-	t.grants, t.doubts = map[vfs.Handle]crfsproto.Grant{}, nil
+	t.grants, t.uncertain = map[vfs.Handle]crfsproto.Grant{}, nil
 }
 
 func (t *lockTable) anyOn(h vfs.Handle) bool { return len(t.held.HeldOn(h, self)) > 0 }
@@ -67,9 +67,9 @@ func (t *lockTable) record(grant crfsproto.Grant, changes ...vfs.Lock) error {
 	return err
 }
 
-// surrenders returns what setting lock may give up, and how to take that back
+// givenUpBy returns what setting lock may give up, and how to take that back
 // should the server refuse.
-func (t *lockTable) surrenders(h vfs.Handle, lock vfs.Lock) (weaker, undo []vfs.Lock) {
+func (t *lockTable) givenUpBy(h vfs.Handle, lock vfs.Lock) (weaker, undo []vfs.Lock) {
 	for _, old := range t.ownedLike(h, lock) {
 		less := old
 		switch {
@@ -97,20 +97,20 @@ func (t *lockTable) all() []crfsproto.FileLock {
 // giveUp drops the locks on a file here, and later at the server.
 func (t *lockTable) giveUp(h vfs.Handle) {
 	for _, lock := range t.held.HeldOn(h, self) {
-		t.doubts = append(t.doubts, crfsproto.FileLock{Grant: t.grants[h], Lock: lock})
+		t.uncertain = append(t.uncertain, crfsproto.FileLock{Grant: t.grants[h], Lock: lock})
 	}
 	t.held.ReleaseFile(h, self)
 	delete(t.grants, h)
 }
 
-// corrections returns the calls that cut the doubtful owners' locks at the
+// corrections returns the calls that cut the uncertain owners' locks at the
 // server down to the record.
 func (t *lockTable) corrections() []crfsproto.FileLock {
 	var calls []crfsproto.FileLock
-	for _, doubt := range t.doubts {
-		add := func(lock vfs.Lock) { calls = append(calls, crfsproto.FileLock{Grant: doubt.Grant, Lock: lock}) }
-		owned := t.ownedLike(doubt.Grant.Handle, doubt.Lock)
-		for _, gap := range gaps(vfs.Lock{Flock: doubt.Lock.Flock, Owner: doubt.Lock.Owner, Last: vfs.LockToEnd}, owned) {
+	for _, owner := range t.uncertain {
+		add := func(lock vfs.Lock) { calls = append(calls, crfsproto.FileLock{Grant: owner.Grant, Lock: lock}) }
+		owned := t.ownedLike(owner.Grant.Handle, owner.Lock)
+		for _, gap := range gaps(vfs.Lock{Flock: owner.Lock.Flock, Owner: owner.Lock.Owner, Last: vfs.LockToEnd}, owned) {
 			add(gap)
 		}
 		for _, held := range owned {
@@ -150,7 +150,7 @@ func (f *File) SetLock(lock vfs.Lock) error {
 	// What was given up cannot be had back after a restart, so a downgrade that
 	// also widens first takes the new bytes, where it may meet a conflict.
 	var steps []vfs.Lock
-	if _, undo := table.surrenders(f.handle, lock); lock.Type == vfs.Shared && len(undo) > 0 {
+	if _, undo := table.givenUpBy(f.handle, lock); lock.Type == vfs.Shared && len(undo) > 0 {
 		steps = gaps(lock, table.ownedLike(f.handle, lock))
 	}
 	for done, step := range append(steps, lock) {
@@ -169,8 +169,8 @@ func (f *File) SetLock(lock vfs.Lock) error {
 func (f *File) changeLock(lock vfs.Lock) error {
 	fs, table := f.fs, &f.fs.locks
 	var inDoubt []vfs.Lock // given up by tries that were cut off
-	err := f.run(false, fs.holding(func(try attempt) error {
-		weaker, undo := table.surrenders(f.handle, lock)
+	err := f.run(false, fs.outsideReclaim(func(try attempt) error {
+		weaker, undo := table.givenUpBy(f.handle, lock)
 		if err := table.record(f.grant, weaker...); err != nil {
 			return err
 		}
@@ -187,11 +187,11 @@ func (f *File) changeLock(lock vfs.Lock) error {
 		}
 		return cmp.Or(table.record(f.grant, undo...), err)
 	}))
-	fs.owe(err, func() {
+	fs.undoLater(err, func() {
 		if f.session != fs.ticket.Session {
 			return
 		}
-		table.doubts = append(table.doubts, crfsproto.FileLock{Grant: f.grant, Lock: lock})
+		table.uncertain = append(table.uncertain, crfsproto.FileLock{Grant: f.grant, Lock: lock})
 		if lock.Type == vfs.Unlocked {
 			// Even if it was never sent: its owner may be gone, and never ask again.
 			err = errors.Join(err, table.record(f.grant, lock))
@@ -202,7 +202,7 @@ func (f *File) changeLock(lock vfs.Lock) error {
 
 // TestLock asks the server for a lock that conflicts.
 func (f *File) TestLock(lock vfs.Lock) (conflict vfs.Lock, err error) {
-	err = f.run(false, f.fs.holding(func(try attempt) error {
+	err = f.run(false, f.fs.outsideReclaim(func(try attempt) error {
 		args := crfsproto.FileLock{Grant: f.grant, Lock: lock}
 		return try.send(context.Background(), stamp{}, &call{proc: crfsproto.ProcTestLock, args: &args, results: (*crfsproto.Lock)(&conflict)})
 	}))

@@ -3,7 +3,7 @@
 // An [FS] holds one session, and hides what happens to the connection under it.
 // A call that is cut off is sent again, and takes effect once. When the server
 // restarts or its mirror takes over, open files and locks are reclaimed. A call
-// that the server puts off is repeated for as long as that takes.
+// that the server defers is repeated for as long as that takes.
 //
 // Two failures do reach the caller. [vfs.ErrUnreachable] ends a call that found
 // no server within the link's time-out; it may or may not have taken effect,
@@ -88,14 +88,14 @@ type FS struct {
 	end     context.CancelCauseFunc
 	renewer sync.WaitGroup
 
-	// settled is held exclusively while a new connection is prepared, and
+	// reclaiming is held exclusively while a new connection is prepared, and
 	// shared by a call from when it asks for an open or a lock until it has
 	// recorded the answer. So a reclaim misses nothing that was granted.
-	settled  sync.RWMutex
-	ticket   crfsproto.Ticket // guarded by settled
-	attached atomic.Pointer[attachment]
-	opens    openTable
-	locks    lockTable
+	reclaiming sync.RWMutex
+	ticket     crfsproto.Ticket // guarded by reclaiming
+	attached   atomic.Pointer[attachment]
+	opens      openTable
+	locks      lockTable
 }
 
 var _ vfs.FS = (*FS)(nil)

@@ -11,7 +11,7 @@ import (
 	"github.com/crfs/crfs/internal/vfs"
 )
 
-// Everything here runs with FS.settled held exclusively, and may be cut off at
+// Everything here runs with FS.reclaiming held exclusively, and may be cut off at
 // any point and run again on the next connection.
 
 var (
@@ -26,7 +26,7 @@ func (fs *FS) forgetSession() {
 			f.lose(errFileLost)
 		}
 	}
-	fs.opens.owed = nil
+	fs.opens.pendingCloses = nil
 	fs.locks.init()
 }
 
@@ -40,7 +40,7 @@ func (fs *FS) restore(ctx context.Context, at *attachment) error {
 	if err := fs.reopen(ctx, at); err != nil {
 		return err
 	}
-	return fs.payDebts(ctx, at)
+	return fs.undoAbandonedCalls(ctx, at)
 }
 
 // reclaim tells a server that has restarted what the session held.
@@ -115,35 +115,35 @@ func interrupts(err error) bool {
 		errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded)
 }
 
-// payDebts undoes what calls that timed out may have left at the server.
-func (fs *FS) payDebts(ctx context.Context, at *attachment) error {
-	var debts []call
-	for _, owed := range fs.opens.owed {
-		debts = append(debts, *at.closeCall(owed))
+// undoAbandonedCalls undoes what calls that timed out may have left at the server.
+func (fs *FS) undoAbandonedCalls(ctx context.Context, at *attachment) error {
+	var undos []call
+	for _, pendingCloses := range fs.opens.pendingCloses {
+		undos = append(undos, *at.closeCall(pendingCloses))
 	}
 	for _, lock := range fs.locks.corrections() {
-		debts = append(debts, call{proc: crfsproto.ProcSetLock, args: &lock})
+		undos = append(undos, call{proc: crfsproto.ProcSetLock, args: &lock})
 	}
-	for _, debt := range debts {
-		if err := at.send(ctx, stamp{}, &debt); interrupts(err) {
+	for _, undo := range undos {
+		if err := at.send(ctx, stamp{}, &undo); interrupts(err) {
 			return err
 		} else if err != nil {
 			fs.log.Warn("could not undo a call that timed out", "error", err)
 		}
 	}
-	fs.opens.owed, fs.locks.doubts = nil, nil
+	fs.opens.pendingCloses, fs.locks.uncertain = nil, nil
 	return nil
 }
 
-// owe runs record, which notes a debt, if err says that a call was abandoned.
-// It then has the link prepare a new connection, where the debt is paid ahead
+// undoLater runs record, which notes what to undo, if err says that a call was abandoned.
+// It then has the link prepare a new connection, where that is done ahead
 // of any later call.
-func (fs *FS) owe(err error, record func()) {
+func (fs *FS) undoLater(err error, record func()) {
 	if !errors.Is(err, vfs.ErrUnreachable) {
 		return
 	}
-	fs.settled.Lock()
-	defer fs.settled.Unlock()
+	fs.reclaiming.Lock()
+	defer fs.reclaiming.Unlock()
 	record()
 	fs.attached.Load().conn.Close()
 }

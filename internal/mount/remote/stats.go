@@ -21,7 +21,7 @@ type Stats struct {
 
 	LeasesRefused uint64 `json:"leases_refused_total" help:"Direct transfers that had to take another path."`
 	BadChecksums  uint64 `json:"bad_checksums_total" help:"Transfers that arrived damaged."`
-	Deferrals     uint64 `json:"deferrals_total" help:"Times the server put a call off, in its grace period or while making room."`
+	Deferrals     uint64 `json:"deferrals_total" help:"Times the server deferred a call, in its grace period or while making room."`
 	Reclaims      uint64 `json:"reclaims_total" help:"Server restarts and failovers that the session outlived."`
 	SessionsLost  uint64 `json:"sessions_lost_total" help:"Times the server gave this client up."`
 

@@ -18,21 +18,21 @@ import (
 // it. So a size that has grown is restored without waiting for the sign. What has
 // been set back cannot be restored, and gets a new node once the sign has come.
 // An open file needs none of this, since it keeps its inode.
-type overtaken struct {
-	resized    atomic.Bool // ever: each first open restores the size
-	unrestored atomic.Bool // lately: one lookup does
-	setBack    atomic.Bool // the kernel has cut the file, or chosen its time
-	beyondCure atomic.Bool
+type lateLookup struct {
+	resized       atomic.Bool // ever: each first open restores the size
+	unrestored    atomic.Bool // lately: one lookup does
+	movedBack     atomic.Bool // the kernel has cut the file, or chosen its time
+	needsNewInode atomic.Bool
 }
 
-func (o *overtaken) noteResize() {
+func (o *lateLookup) noteResize() {
 	o.resized.Store(true)
 	o.unrestored.Store(true)
 }
 
-func (o *overtaken) noteEviction() {
+func (o *lateLookup) noteEviction() {
 	o.unrestored.Store(o.resized.Load())
-	o.beyondCure.Store(o.setBack.Load())
+	o.needsNewInode.Store(o.movedBack.Load())
 }
 
 // whileClosed calls restore unless the file is open, and admits no open meanwhile.
@@ -48,9 +48,9 @@ func (n *node) whileClosed(restore func() error) error {
 	return restore()
 }
 
-// lengthen makes the kernel's inode at least size bytes long. If the file is not
+// growKernelSize makes the kernel's inode at least size bytes long. If the file is not
 // open for reading, any last byte will do, since its page is dropped again.
-func (fs *filesystem) lengthen(n *node, size int64, last byte) error {
+func (fs *filesystem) growKernelSize(n *node, size int64, last byte) error {
 	if size == 0 {
 		return nil
 	}
@@ -60,7 +60,7 @@ func (fs *filesystem) lengthen(n *node, size int64, last byte) error {
 	}
 	switch status {
 	case fuse.OK:
-		n.cached.overtaken.unrestored.Store(false)
+		n.cached.lateLookup.unrestored.Store(false)
 	case fuse.ENOENT: // the answer may be yet to arrive
 	default:
 		return syscall.Errno(status)
@@ -69,14 +69,14 @@ func (fs *filesystem) lengthen(n *node, size int64, last byte) error {
 }
 
 func (fs *filesystem) restoreForLookup(n *node) error {
-	if !n.cached.overtaken.unrestored.Load() {
+	if !n.cached.lateLookup.unrestored.Load() {
 		return nil
 	}
-	return n.whileClosed(func() error { return fs.lengthen(n, n.cached.size.Load(), 0) })
+	return n.whileClosed(func() error { return fs.growKernelSize(n, n.cached.size.Load(), 0) })
 }
 
 // restoreForOpen also catches up with a change since the lookup. If the inode is
-// beyond cure and the kernel can walk the path again, it fails with ESTALE.
+// wrong for good and the kernel can walk the path again, it fails with ESTALE.
 func (fs *filesystem) restoreForOpen(o *open, attr vfs.Attr, canRetry bool) (err error) {
 	n, c := o.node, &o.node.cached
 	if attr.Size != c.size.Load() {
@@ -86,13 +86,13 @@ func (fs *filesystem) restoreForOpen(o *open, attr vfs.Attr, canRetry bool) (err
 		}
 	}
 	switch {
-	case canRetry && (attr.Size < c.size.Load() || c.overtaken.beyondCure.Load()):
+	case canRetry && (attr.Size < c.size.Load() || c.lateLookup.needsNewInode.Load()):
 		fs.nodes.retire(n)
 		return syscall.ESTALE
 	case attr.Size > c.size.Load():
 		c.grow(attr.Size)
-	case !c.overtaken.resized.Load():
+	case !c.lateLookup.resized.Load():
 		return nil
 	}
-	return fs.lengthen(n, attr.Size, 0)
+	return fs.growKernelSize(n, attr.Size, 0)
 }

@@ -73,7 +73,7 @@ func (l *lateAnswer) Lookup(cancel <-chan struct{}, in *fuse.InHeader, name stri
 		hold()
 	}
 	if err == nil {
-		l.reveal(in, name, entry, asked, out)
+		l.replyEntry(in, name, entry, asked, out)
 	}
 	return l.status(err)
 }

@@ -14,11 +14,11 @@ import (
 )
 
 // makeDurable flushes the file through the writers that are still open, and
-// returns the tear that they know of, if any.
-func (n *inode) makeDurable() tear {
+// returns the lost write that they know of, if any.
+func (n *inode) makeDurable() lostWrite {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	n.drain()
+	n.waitForWrites()
 	changes := n.changes
 	for _, f := range slices.Clone(n.opens) {
 		writes := f.writes
@@ -35,31 +35,31 @@ func (n *inode) makeDurable() tear {
 			}
 		}
 	}
-	return n.openTear()
+	return n.lostWriteOfOpens()
 }
 
-// makeAllDurable returns the tears among the files.
-func (e *Engine) makeAllDurable(inodes []*inode) []tear {
+// makeAllDurable returns the lost writes among the files.
+func (e *Engine) makeAllDurable(inodes []*inode) []lostWrite {
 	for _, n := range inodes {
 		n.lockAndShip()
 	}
-	tears := make([]tear, len(inodes))
+	lostWrites := make([]lostWrite, len(inodes))
 	var group sync.WaitGroup
 	for first := range min(e.config.Workers, len(inodes)) {
 		group.Go(func() {
 			for i := first; i < len(inodes); i += e.config.Workers {
-				tears[i] = inodes[i].makeDurable()
+				lostWrites[i] = inodes[i].makeDurable()
 			}
 		})
 	}
 	group.Wait()
-	return slices.DeleteFunc(tears, func(t tear) bool { return t.cause == nil })
+	return slices.DeleteFunc(lostWrites, func(t lostWrite) bool { return t.cause == nil })
 }
 
 // Flush makes every write so far durable. It fails if an open file is torn.
 func (e *Engine) Flush() error {
-	if tears := e.makeAllDurable(e.openInodes()); len(tears) > 0 {
-		return fmt.Errorf("%d open files are incomplete; inode %d: %w", len(tears), tears[0].ino, tears[0].cause)
+	if lostWrites := e.makeAllDurable(e.openInodes()); len(lostWrites) > 0 {
+		return fmt.Errorf("%d open files are incomplete; inode %d: %w", len(lostWrites), lostWrites[0].ino, lostWrites[0].cause)
 	}
 	return nil
 }
@@ -75,16 +75,16 @@ var errSearchTooLong = errors.New("the tree is too large to search")
 // hold it up.
 func (e *Engine) flushBeneath(who vfs.Cred, dir vfs.Handle) error {
 	e.makeAllDurable(e.unsyncedBeneath(who, dir))
-	tears := e.tears.all()
+	lostWrites := e.lostWrites.all()
 	for _, n := range e.openInodes() {
 		n.mu.Lock()
-		if t := n.openTear(); t.cause != nil {
-			tears = append(tears, t)
+		if t := n.lostWriteOfOpens(); t.cause != nil {
+			lostWrites = append(lostWrites, t)
 		}
 		n.mu.Unlock()
 	}
 	s := e.newSearch(who)
-	for _, t := range tears {
+	for _, t := range lostWrites {
 		s.add(t.handle, t.ino, t.writer, func(name string) error { return fmt.Errorf("%s: %w", name, t.cause) })
 	}
 	return s.beneath(dir)
@@ -123,7 +123,7 @@ func (e *Engine) flushFile(h vfs.Handle) error {
 			return t.cause
 		}
 	}
-	return e.tears.causeOf(h)
+	return e.lostWrites.causeOf(h)
 }
 
 func (e *Engine) flushName(who vfs.Cred, dir vfs.Handle, name string) error {
@@ -141,7 +141,7 @@ func (e *Engine) flushName(who vfs.Cred, dir vfs.Handle, name string) error {
 // awaitFlush stops waiting when ctx ends. The flush goes on, but whatever was to
 // follow it must not happen: the names may mean other files by then.
 func (e *Engine) awaitFlush(ctx context.Context, flush func() error) error {
-	if e.writers.Load() == 0 && e.tears.empty() {
+	if e.writers.Load() == 0 && e.lostWrites.empty() {
 		return nil
 	}
 	flushed := make(chan error, 1)
@@ -192,7 +192,7 @@ func (e *Engine) Link(ctx context.Context, who vfs.Cred, h, dir vfs.Handle, name
 
 // Unlink removes a name. Buffered writes go on, since the file is still open.
 func (e *Engine) Unlink(who vfs.Cred, dir vfs.Handle, name string) error {
-	if e.tears.empty() {
+	if e.lostWrites.empty() {
 		return e.source.Unlink(who, dir, name)
 	}
 	entry, err := e.source.Lookup(who, dir, name)
@@ -201,7 +201,7 @@ func (e *Engine) Unlink(who vfs.Cred, dir vfs.Handle, name string) error {
 	}
 	defer e.Forget(entry.Handle, 1)
 	if err = e.source.Unlink(who, dir, name); err == nil && entry.Attr.Nlink == 1 {
-		e.tears.remove(entry.Handle)
+		e.lostWrites.remove(entry.Handle)
 	}
 	return err
 }
