@@ -215,7 +215,7 @@ func (s *Server) expire(se *session, why string) {
 		log = log.With("client", c.String())
 		c.peer.Disconnect()
 	}
-	log.Warn("a session expired", "why", why)
+	log.Warn("a session expired", "session", uint64(se.id), "why", why)
 	s.background.Go(func() {
 		if err := s.endSession(se); err != nil {
 			log.Error("cannot record the end of a session", "error", err)
