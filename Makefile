@@ -8,7 +8,7 @@ ifeq ($(shell $(CC) -E -include rdma/rdma_cma.h - </dev/null >/dev/null 2>&1 && 
 export CGO_CFLAGS += -O2 -g -DCRFS_NO_VERBS
 endif
 
-.PHONY: build mount test test-compat test-race test-vm lint bench bench-store dist clean
+.PHONY: build mount test test-compat test-race test-locks test-vm lint bench bench-store dist clean
 
 build:
 	go build -trimpath -ldflags '$(LDFLAGS)' -o bin/ ./cmd/...
@@ -39,6 +39,10 @@ test-race:
 	[ -z "$$(ls "$$dir/reports")" ] || { tail -v -n +1 "$$dir"/reports/*; echo "the race detector reported the above"; exit 1; }; \
 	exit $$status
 
+# A million updates under locks, where CI makes 18,000.
+test-locks:
+	CRFS_LOCKED_UPDATES=1000000 go test -count=1 -vet=off -timeout 4h -v -run TestNoUpdateUnderALockIsLost ./test
+
 test-vm:
 	scripts/test-vm
 
@@ -57,7 +61,8 @@ bench: build
 	scripts/bench $(BENCHFLAGS)
 
 bench-store:
-	go test ./persist -run '^$$' -bench Many -benchtime 1x
+	go test ./persist ./server -run '^$$' -bench Many -benchtime 1x
+	go test ./internal/store/checkpoint -run '^$$' -bench Many -benchtime 300x
 
 dist:
 	VERSION='$(VERSION)' LDFLAGS='$(LDFLAGS)' scripts/dist
