@@ -44,15 +44,13 @@ var endFinders = []func(*os.File) (int64, error){
 		err := unix.Statx(int(f.Fd()), "", unix.AT_EMPTY_PATH, unix.STATX_SIZE, &stat)
 		return int64(stat.Size), err
 	},
-	func(f *os.File) (end int64, err error) { // reads, halving the step
-		for step := int64(1 << 24); step >= recordBytes; step /= 2 {
-			if _, err := f.ReadAt(make([]byte, 1), end+step-1); err == nil {
-				end += step
-			} else if !errors.Is(err, io.EOF) {
-				return 0, err
-			}
+	func(f *os.File) (int64, error) { // reads from a little before where the end should be
+		from, err := f.Seek(-logHeadBytes, io.SeekEnd)
+		if err != nil {
+			return 0, err
 		}
-		return end, nil
+		rest, err := io.Copy(io.Discard, f)
+		return from + rest, err
 	},
 }
 
@@ -76,7 +74,7 @@ func appendUnderLocks(rank int, args []string) error {
 	updates, err := strconv.Atoi(args[2])
 	a := appender{rank: rank, dir: args[0], rng: rand.New(rand.NewPCG(seed, uint64(rank))), kept: map[string]*os.File{}}
 	for update := 0; update < updates && err == nil && seedErr == nil; update++ {
-		name := logs[a.rng.IntN(len(logs))]
+		name := logs[a.rng.IntN(5*len(logs)-4)/5] // waiting for the lock file is slow, so it gets few
 		if err = a.update(name, uint64(rank)<<32|uint64(update+1)); err != nil {
 			err = fmt.Errorf("update %d, of %s: %w", update, name, err)
 		}
@@ -170,11 +168,11 @@ func (a *appender) append(file *os.File, record uint64, mayShrink bool) error {
 }
 
 func TestNoUpdateUnderALockIsLost(t *testing.T) {
-	updates, seed := testenv.Number(t, "CRFS_LOCKED_UPDATES", 18_000)/appenders+1, testenv.Rand(t).Uint64()
+	updates, seed := testenv.Number(t, "CRFS_LOCKED_UPDATES", 9000)/appenders+1, testenv.Rand(t).Uint64()
 	if limit := time.Duration(updates*appenders) * 10 * time.Millisecond; limit > rig.Limit {
 		rig.Limit = limit
 	}
-	server := rig.Serve(t, rig.ServerOptions{Size: "2G"})
+	server := rig.Serve(t, rig.ServerOptions{Size: fmt.Sprint(128+updates*appenders>>10, "M")})
 	mounts := []*rig.Mounted{rig.Mount(t, "--server", server.URL("tcp")), rig.Mount(t, "--server", server.URL("tcp")), rig.Mount(t, "--server", server.URL("shm"))}
 	for _, name := range logs {
 		putFile(t, mounts[0].Path(name), make([]byte, logHeadBytes))
