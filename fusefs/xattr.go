@@ -5,7 +5,6 @@ import (
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 
-	"github.com/crfs/crfs/internal/cli/control"
 	"github.com/crfs/crfs/internal/vfs"
 )
 
@@ -22,8 +21,8 @@ func fit(value, into []byte) (uint32, fuse.Status) {
 }
 
 func (fs *filesystem) GetXAttr(_ <-chan struct{}, in *fuse.InHeader, name string, into []byte) (uint32, fuse.Status) {
-	if commands := fs.commands.Load(); commands != nil && control.IsReserved(name) {
-		length, errno := commands.GetXattr(fs.origin(in), name, into)
+	if commands := fs.commands.Load(); commands != nil && (*commands).IsReserved(name) {
+		length, errno := (*commands).GetXattr(fs.origin(in), name, into)
 		return uint32(length), fuse.Status(errno)
 	}
 	fs.counters.getXattrs.Add(1)
@@ -59,8 +58,8 @@ func (fs *filesystem) ListXAttr(_ <-chan struct{}, in *fuse.InHeader, into []byt
 }
 
 func (fs *filesystem) SetXAttr(_ <-chan struct{}, in *fuse.SetXAttrIn, name string, value []byte) fuse.Status {
-	if commands := fs.commands.Load(); commands != nil && control.IsReserved(name) {
-		return fuse.Status(commands.SetXattr(fs.origin(&in.InHeader), name))
+	if commands := fs.commands.Load(); commands != nil && (*commands).IsReserved(name) {
+		return fuse.Status((*commands).SetXattr(fs.origin(&in.InHeader), name))
 	}
 	if !supported(name) {
 		return fuse.ENOTSUP

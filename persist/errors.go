@@ -3,6 +3,8 @@ package persist
 import (
 	"errors"
 	"fmt"
+
+	"github.com/crfs/crfs/internal/vfs"
 )
 
 // Why a medium cannot be formatted or opened. In each case it is left untouched.
@@ -12,7 +14,7 @@ var (
 	ErrForeign     = errors.New("not a crfs store")
 	ErrNotBlank    = errors.New("the medium holds data")
 	ErrUnsupported = errors.New("unknown format version or feature")
-	ErrDamaged     = errors.New("the store is damaged")
+	ErrDamaged     = vfs.ErrStoreDamaged
 	ErrTooSmall    = errors.New("too small for a store")
 )
 

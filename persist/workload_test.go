@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/crfs/crfs/internal/store/medium"
+	"github.com/crfs/crfs/internal/sys/offheap"
 	"github.com/crfs/crfs/internal/testenv"
 	"github.com/crfs/crfs/internal/vfs"
 )
@@ -301,7 +301,7 @@ func (w *workload) place() error {
 		return err
 	}
 	defer space.Release()
-	ok(w.t, medium.Guard(func() { copy(space.Bytes()[offset:], batch.Data) }))
+	ok(w.t, offheap.Guard(func() { copy(space.Bytes()[offset:], batch.Data) }))
 	return w.wrote(ino, batch, errorOf(f.Commit(space, offset, batch.Runs, false)))
 }
 

@@ -7,7 +7,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/crfs/crfs/internal/store/medium"
+	"github.com/crfs/crfs/internal/sys/offheap"
 	"github.com/crfs/crfs/internal/vfs"
 )
 
@@ -214,7 +214,7 @@ func (s *Store) Reserve(bytes int) (*Space, error) {
 func (p *Space) Range() Range { return p.whole }
 
 // Bytes returns the space's memory, which may hold anything that the store once
-// did. Touch it only under medium.Guard, and not after Commit or Release.
+// did. Touch it only under offheap.Guard, and not after Commit or Release.
 func (p *Space) Bytes() []byte { return p.store.mapped[p.whole.Offset:p.whole.End():p.whole.End()] }
 
 // Release gives back what was not committed. Revoke remote access first.
@@ -246,7 +246,7 @@ func (f File) Commit(space *Space, offset int, runs []vfs.Run, flushed bool) (vf
 	defer s.finish(placed[0])
 
 	var invalid error
-	if err := medium.Guard(func() { invalid = vfs.Batch{Runs: runs, Data: space.Bytes()[offset:][:length]}.Verify() }); err != nil {
+	if err := offheap.Guard(func() { invalid = vfs.Batch{Runs: runs, Data: space.Bytes()[offset:][:length]}.Verify() }); err != nil {
 		return vfs.Attr{}, s.journal.fail(err)
 	}
 	if invalid != nil {

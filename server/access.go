@@ -5,7 +5,6 @@ import (
 	"slices"
 	"syscall"
 
-	"github.com/crfs/crfs/internal/rpc/crfsproto"
 	"github.com/crfs/crfs/internal/rpc/oncrpc"
 	"github.com/crfs/crfs/internal/vfs"
 	"github.com/crfs/crfs/persist"
@@ -30,7 +29,7 @@ func (s *Server) exportNamed(name string) (*export, error) {
 	if name == "" {
 		return s.exports[0], nil
 	}
-	return nil, crfsproto.Errorf(syscall.ENOENT, "the server has no export named %q; check the URL against its configuration", name)
+	return nil, vfs.Errorf(syscall.ENOENT, "the server has no export named %q; check the URL against its configuration", name)
 }
 
 // exportOf finds the export that a handle belongs to.
@@ -64,7 +63,7 @@ func (c *conn) checkHost(e *export) error {
 	if e.admits(c.peer) {
 		return nil
 	}
-	return crfsproto.Errorf(syscall.EACCES, "the server does not admit %s; add its network to crfsd's --allow, or to the export's", c.peer.Addr.Addr().Unmap())
+	return vfs.Errorf(syscall.EACCES, "the server does not admit %s; add its network to crfsd's --allow, or to the export's", c.peer.Addr.Addr().Unmap())
 }
 
 // stockCaller applies every access rule but ReadOnly to a call from a stock
@@ -74,7 +73,7 @@ func (c *conn) stockCaller(e *export, auth oncrpc.Auth) (vfs.Cred, error) {
 		return vfs.Cred{}, err
 	}
 	if len(e.Key) > 0 {
-		return vfs.Cred{}, crfsproto.Errorf(syscall.EACCES, "export %q needs a shared key, which NFS cannot prove; mount it with crfs", e.Name)
+		return vfs.Cred{}, vfs.Errorf(syscall.EACCES, "export %q needs a shared key, which NFS cannot prove; mount it with crfs", e.Name)
 	}
 	if !auth.Sys {
 		return vfs.Cred{UID: nobody, GID: nobody}, nil
@@ -102,7 +101,7 @@ func confine(claimed vfs.Cred, process *oncrpc.Auth) (vfs.Cred, error) {
 		return actual, nil
 	}
 	if claimed.UID != actual.UID {
-		return vfs.Cred{}, crfsproto.Errorf(syscall.EACCES, "a mount run by user %d cannot act as user %d; run it as root to share it", actual.UID, claimed.UID)
+		return vfs.Cred{}, vfs.Errorf(syscall.EACCES, "a mount run by user %d cannot act as user %d; run it as root to share it", actual.UID, claimed.UID)
 	}
 	if !actual.InGroup(claimed.GID) {
 		claimed.GID = actual.GID

@@ -168,7 +168,7 @@ func (call *crfsCall) check(effect effect) error {
 	case se.reclaiming.Load() && effect != reclaims:
 		return vfs.ErrLater
 	case !se.reclaiming.Load() && effect == reclaims:
-		return crfsproto.Errorf(syscall.EPROTO, "the session has nothing to reclaim")
+		return vfs.Errorf(syscall.EPROTO, "the session has nothing to reclaim")
 	case effect == writes && se.export.ReadOnly:
 		return syscall.EROFS
 	}

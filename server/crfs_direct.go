@@ -10,6 +10,7 @@ import (
 	"github.com/crfs/crfs/internal/rpc/oncrpc"
 	"github.com/crfs/crfs/internal/rpc/xdr"
 	"github.com/crfs/crfs/internal/store/medium"
+	"github.com/crfs/crfs/internal/sys/offheap"
 	"github.com/crfs/crfs/internal/vfs"
 )
 
@@ -72,7 +73,7 @@ func (c *conn) exposeSpace(l *lease, granted *crfsproto.Lease) (err error) {
 		return err
 	case crfsproto.FlushByRead:
 		probe := l.space.Bytes()[l.sizeBytes:][:probeBytes]
-		if err := medium.Guard(func() { clear(probe) }); err != nil {
+		if err := offheap.Guard(func() { clear(probe) }); err != nil {
 			return err
 		}
 		if granted.Probe, err = c.expose(l, probe, oncrpc.RemoteRead, nil); err != nil {
@@ -143,7 +144,7 @@ func (call *crfsCall) publish(args *crfsproto.Commit) (vfs.Attr, error) {
 	// Bytes that the peer can still change are not worth checking.
 	l.revoke()
 	if l.space == nil || args.Write.PayloadBytes > l.sizeBytes {
-		return vfs.Attr{}, crfsproto.Errorf(syscall.EINVAL, "the lease does not hold %d written bytes", args.Write.PayloadBytes)
+		return vfs.Attr{}, vfs.Errorf(syscall.EINVAL, "the lease does not hold %d written bytes", args.Write.PayloadBytes)
 	}
 	file, err := call.fileToWrite(&args.Write)
 	if err != nil {
@@ -154,7 +155,7 @@ func (call *crfsCall) publish(args *crfsproto.Commit) (vfs.Attr, error) {
 	attr, err := file.Commit(l.space, 0, args.Write.Runs, flushed)
 	if errors.Is(err, vfs.ErrChecksum) {
 		// Or a peer that wrote nothing could go on guessing at what others deleted.
-		err = errors.Join(err, medium.Guard(func() { clear(l.space.Bytes()) }))
+		err = errors.Join(err, offheap.Guard(func() { clear(l.space.Bytes()) }))
 	}
 
 	counters := &call.server.counters

@@ -36,11 +36,11 @@ func (call *crfsCall) countOpen(id crfsproto.OpenID) (added bool, err error) {
 		return false, nil
 	}
 	if len(se.opens) >= sessionShare(limit) {
-		return false, crfsproto.Errorf(syscall.EMFILE, "this client has its limit of %d open files", sessionShare(limit))
+		return false, vfs.Errorf(syscall.EMFILE, "this client has its limit of %d open files", sessionShare(limit))
 	}
 	if total.Add(1) > int64(limit) {
 		total.Add(-1)
-		return false, crfsproto.Errorf(syscall.ENFILE, "the server has its limit of %d open files", limit)
+		return false, vfs.Errorf(syscall.ENFILE, "the server has its limit of %d open files", limit)
 	}
 	if se.opens == nil {
 		se.opens = map[crfsproto.OpenID]struct{}{}
@@ -73,7 +73,7 @@ func (call *crfsCall) grant(h vfs.Handle, access vfs.Access) crfsproto.Grant {
 
 func (call *crfsCall) checkGrant(grant crfsproto.Grant) error {
 	if !call.sign(grant).Equal(grant.Token) {
-		return crfsproto.Errorf(syscall.EBADF, "this session did not open that file")
+		return vfs.Errorf(syscall.EBADF, "this session did not open that file")
 	}
 	return nil
 }

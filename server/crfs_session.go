@@ -48,10 +48,10 @@ func (call *crfsCall) attach(args *crfsproto.Attach) (xdr.Message, error) {
 	s, c := call.server, call.conn
 	g := c.greeting.Swap(nil)
 	if g == nil || c.session.Load() != nil {
-		return nil, crfsproto.Errorf(syscall.EPROTO, "ATTACH must follow HELLO, on a connection that has no session")
+		return nil, vfs.Errorf(syscall.EPROTO, "ATTACH must follow HELLO, on a connection that has no session")
 	}
 	if len(g.export.Key) > 0 && !g.prove(crfsproto.ClientRole).Equal(args.Proof) {
-		return nil, call.turnAway(crfsproto.Errorf(syscall.EACCES, "the key is not that of export %q; copy the server's key file to this host", g.export.Name))
+		return nil, call.turnAway(vfs.Errorf(syscall.EACCES, "the key is not that of export %q; copy the server's key file to this host", g.export.Name))
 	}
 	se, err := call.sessionFor(g.export, args.Resume)
 	if err == nil {

@@ -5,7 +5,7 @@ import (
 	"syscall"
 
 	"github.com/crfs/crfs/internal/rpc/nfs3"
-	"github.com/crfs/crfs/internal/store/medium"
+	"github.com/crfs/crfs/internal/sys/offheap"
 	"github.com/crfs/crfs/internal/vfs"
 	"github.com/crfs/crfs/persist"
 )
@@ -59,7 +59,7 @@ func (c *nfsCall) receive(args nfs3.Args) (err error) {
 }
 
 func (c *nfsCall) receiveInPlace(memory []byte, offset int64) (err error) {
-	c.in.err = medium.Guard(func() {
+	c.in.err = offheap.Guard(func() {
 		if err = c.req.PayloadInto(memory); err == nil {
 			c.in.Batch = vfs.NewBatch(memory, offset)
 		}

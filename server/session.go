@@ -113,7 +113,7 @@ func (s *Server) startSession(e *export) (*session, error) {
 	t.mu.Lock()
 	if len(t.byID)+t.pending >= s.config.Limits.Sessions {
 		t.mu.Unlock()
-		return nil, crfsproto.Errorf(syscall.EUSERS, "the server has its limit of %d sessions; unmount another client, or raise the limit", s.config.Limits.Sessions)
+		return nil, vfs.Errorf(syscall.EUSERS, "the server has its limit of %d sessions; unmount another client, or raise the limit", s.config.Limits.Sessions)
 	}
 	t.pending++
 	t.mu.Unlock()

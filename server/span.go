@@ -2,7 +2,7 @@ package server
 
 import (
 	"github.com/crfs/crfs/internal/rpc/crfsproto"
-	"github.com/crfs/crfs/internal/store/medium"
+	"github.com/crfs/crfs/internal/sys/offheap"
 	"github.com/crfs/crfs/internal/vfs"
 	"github.com/crfs/crfs/persist"
 )
@@ -53,7 +53,7 @@ func (s span) checks(memory []byte) (crfsproto.Checks, error) {
 			continue
 		}
 		run, intact := memory[piece.Run.Offset:][:piece.Run.Length], false
-		err := medium.Guard(func() {
+		err := offheap.Guard(func() {
 			checks[i].Sum = vfs.Sum(run[piece.Skip:][:piece.Length])
 			intact = vfs.Sum(run) == piece.Sum
 		})

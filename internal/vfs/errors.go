@@ -2,6 +2,7 @@ package vfs
 
 import (
 	"errors"
+	"fmt"
 	"syscall"
 )
 
@@ -17,7 +18,22 @@ var (
 	ErrSessionLost = errors.New("the session expired")
 	// ErrUnreachable means that no server answered within the time-out.
 	ErrUnreachable = errors.New("the server is unreachable")
+	// ErrStoreDamaged means that the store's own structures fail their checks.
+	ErrStoreDamaged = errors.New("the store is damaged")
 )
+
+// Errorf returns an error that wraps errno and says only what format does.
+func Errorf(errno syscall.Errno, format string, args ...any) error {
+	return &wordedError{errno, fmt.Sprintf(format, args...)}
+}
+
+type wordedError struct {
+	errno syscall.Errno
+	text  string
+}
+
+func (e *wordedError) Error() string { return e.text }
+func (e *wordedError) Unwrap() error { return e.errno }
 
 // Errno returns what an application should see for err: 0 for nil, the errno
 // that it wraps, or else EIO.

@@ -34,3 +34,11 @@ func ProcessUmask() (uint32, error) {
 	}
 	return uint32(mask), nil
 }
+
+// Origin is what the kernel says of a request on a mount. It numbers users as
+// the mount's process does.
+type Origin struct {
+	UID   uint32
+	Entry Handle
+	Cred  func() Cred // costly, and good only while the request lasts
+}

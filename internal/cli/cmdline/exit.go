@@ -7,7 +7,6 @@ import (
 
 	"github.com/crfs/crfs/internal/store/medium"
 	"github.com/crfs/crfs/internal/vfs"
-	"github.com/crfs/crfs/persist"
 )
 
 // ExitCode is a program's status. Scripts rely on these numbers.
@@ -59,7 +58,7 @@ func CodeOf(err error) ExitCode {
 		return Unreachable
 	case errors.Is(err, medium.ErrInUse), errors.Is(err, syscall.EBUSY):
 		return Busy
-	case errors.Is(err, persist.ErrDamaged):
+	case errors.Is(err, vfs.ErrStoreDamaged):
 		return Damaged
 	default:
 		return Failed

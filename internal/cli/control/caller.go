@@ -11,11 +11,3 @@ type Caller struct {
 
 	writable bool // Entry is on a mount that allows changes
 }
-
-// Origin is what the kernel says of a request on a mount. It numbers users as
-// the mount's process does.
-type Origin struct {
-	UID   uint32
-	Entry vfs.Handle
-	Cred  func() vfs.Cred // costly, and good only while the request lasts
-}

@@ -38,13 +38,13 @@ type carriedCall struct {
 	silent   bool
 }
 
-func parseStep(from Origin, name string) (key callKey, step string) {
+func parseStep(from vfs.Origin, name string) (key callKey, step string) {
 	id, step, _ := strings.Cut(strings.TrimPrefix(name, reservedPrefix), ".")
 	return callKey{id, from.UID, from.Entry}, step
 }
 
 // GetXattr answers, without waiting, for a name that IsReserved.
-func (s *Server) GetXattr(from Origin, name string, into []byte) (int, syscall.Errno) {
+func (s *Server) GetXattr(from vfs.Origin, name string, into []byte) (int, syscall.Errno) {
 	key, step := parseStep(from, name)
 	s.carried.mu.Lock()
 	defer s.carried.mu.Unlock()
@@ -80,7 +80,7 @@ func (s *Server) GetXattr(from Origin, name string, into []byte) (int, syscall.E
 }
 
 // SetXattr answers, without waiting, for a name that IsReserved.
-func (s *Server) SetXattr(from Origin, name string) syscall.Errno {
+func (s *Server) SetXattr(from vfs.Origin, name string) syscall.Errno {
 	key, step := parseStep(from, name)
 	s.carried.mu.Lock()
 	defer s.carried.mu.Unlock()

@@ -17,7 +17,7 @@ import (
 
 var (
 	anyRoute = Command[bool, string]{Name: "any", ReadOnly: func(reads bool) bool { return reads }}
-	someone  = Origin{UID: 7, Cred: func() vfs.Cred { return vfs.Cred{UID: 7} }}
+	someone  = vfs.Origin{UID: 7, Cred: func() vfs.Cred { return vfs.Cred{UID: 7} }}
 )
 
 // carrier has no socket, and runs both commands with serve.
@@ -29,7 +29,7 @@ func carrier(t *testing.T, serve func(context.Context, vfs.Cred, bool) (string, 
 	return s
 }
 
-func step(s *Server, from Origin, name string) ([]byte, syscall.Errno) {
+func step(s *Server, from vfs.Origin, name string) ([]byte, syscall.Errno) {
 	into := make([]byte, 4096)
 	length, errno := s.GetXattr(from, reservedPrefix+name, into)
 	return into[:length], errno
@@ -58,7 +58,7 @@ func TestTheMountCarriesOnlyWhatItMay(t *testing.T) {
 			want    syscall.Errno
 		}{{"any", true, 0}, {"any", false, syscall.EROFS}, {"name", true, syscall.EPERM}} {
 			begin(t, s, "x", c.command, c.reads)
-			if reply, errno := step(s, Origin{UID: 8}, "x.receive"); errno == 0 {
+			if reply, errno := step(s, vfs.Origin{UID: 8}, "x.receive"); errno == 0 {
 				t.Errorf("another user got %q", reply)
 			}
 			var got outcome

@@ -38,7 +38,7 @@ const (
 var errNotCarried = errors.New("the mount carries no commands")
 
 // IsReserved reports whether an extended attribute is a step of a call.
-func IsReserved(name string) bool { return strings.HasPrefix(name, reservedPrefix) }
+func (*Server) IsReserved(name string) bool { return strings.HasPrefix(name, reservedPrefix) }
 
 // mountConn is the caller's end of a call through a mount.
 type mountConn struct {

@@ -7,7 +7,6 @@ import (
 	"slices"
 	"syscall"
 
-	"github.com/crfs/crfs/internal/rpc/crfsproto"
 	"github.com/crfs/crfs/internal/vfs"
 )
 
@@ -72,7 +71,7 @@ func (c Catalog) choose(ctx context.Context, parent string, verify bool) (choice
 	}
 	switch {
 	case adoptionProblem != "":
-		return choice, crfsproto.Errorf(vfs.ErrDrainAway, "the drain may hold checkpoints, and cannot be read: %s", adoptionProblem)
+		return choice, vfs.Errorf(vfs.ErrDrainAway, "the drain may hold checkpoints, and cannot be read: %s", adoptionProblem)
 	case len(choice.Damaged) > 0:
 		return choice, fmt.Errorf("every checkpoint is %w; see 'crfs list'", ErrDamaged)
 	case missing:

@@ -9,7 +9,6 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/crfs/crfs/internal/rpc/crfsproto"
 	"github.com/crfs/crfs/internal/vfs"
 )
 
@@ -19,7 +18,7 @@ func (e *Engine) Checkpoint(ctx context.Context, who vfs.Cred, dirPath, copyPath
 	began := time.Now()
 	source, able := e.source.(vfs.Checkpointer)
 	if !able {
-		return vfs.CheckpointReply{}, crfsproto.Errorf(syscall.EOPNOTSUPP, "a directory or another NFS server has no checkpoints; mount a crfsd or a --store")
+		return vfs.CheckpointReply{}, vfs.Errorf(syscall.EOPNOTSUPP, "a directory or another NFS server has no checkpoints; mount a crfsd or a --store")
 	}
 	dir, err := e.Resolve(who, dirPath+"/")
 	if err != nil {
@@ -41,7 +40,7 @@ func (e *Engine) Checkpoint(ctx context.Context, who vfs.Cred, dirPath, copyPath
 		if errors.Is(err, vfs.ErrUnreachable) || err != nil && ctx.Err() != nil {
 			return vfs.CheckpointReply{}, err
 		} else if err != nil {
-			return vfs.CheckpointReply{}, crfsproto.Errorf(vfs.ErrNotWhole, "a write failed: %v; write the file again or remove it", err)
+			return vfs.CheckpointReply{}, vfs.Errorf(vfs.ErrNotWhole, "a write failed: %v; write the file again or remove it", err)
 		}
 	}
 	// The lookups may have waited out an outage, and the caller given up meanwhile.

@@ -19,7 +19,7 @@ func TestErrorsCrossTheWire(t *testing.T) {
 		text  string
 	}{
 		{syscall.ENOTEMPTY, syscall.ENOTEMPTY, nil, "directory not empty"},
-		{Errorf(syscall.EDQUOT, "over"), syscall.EDQUOT, nil, "over"},
+		{vfs.Errorf(syscall.EDQUOT, "over"), syscall.EDQUOT, nil, "over"},
 		{fmt.Errorf("run 3: %w", vfs.ErrChecksum), syscall.EIO, vfs.ErrChecksum, "run 3: checksum mismatch"},
 		{vfs.ErrLater, syscall.EIO, vfs.ErrLater, vfs.ErrLater.Error()},
 		{syscall.ECHILD, syscall.EIO, nil, "no child processes"},
@@ -56,7 +56,7 @@ func TestPayloadsAreFoundOnlyOnceTheirLengthHasCome(t *testing.T) {
 			}
 		}
 	}
-	if _, ok := DataAt(xdr.Append(nil, &Verdict{Err: Errorf(syscall.EIO, "a refusal has no payload")})); ok {
+	if _, ok := DataAt(xdr.Append(nil, &Verdict{Err: vfs.Errorf(syscall.EIO, "a refusal has no payload")})); ok {
 		t.Error("found a payload in a refusal")
 	}
 }

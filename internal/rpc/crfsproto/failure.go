@@ -2,7 +2,6 @@ package crfsproto
 
 import (
 	"errors"
-	"fmt"
 	"slices"
 	"strings"
 	"syscall"
@@ -35,16 +34,11 @@ var errnos = [...]syscall.Errno{
 
 const wireEIO = 5
 
-// Error is a refusal in words, with the errno that an application sees.
+// Error is a refusal that a server sent, with the errno that an application sees.
 type Error struct {
 	errno syscall.Errno
 	kind  error
 	text  string
-}
-
-// Errorf returns an error that wraps errno and says only what format does.
-func Errorf(errno syscall.Errno, format string, args ...any) error {
-	return &Error{errno: errno, text: fmt.Sprintf(format, args...)}
 }
 
 func (e *Error) Error() string { return e.text }

@@ -3,7 +3,7 @@ package oncrpc
 import (
 	"sync/atomic"
 
-	"github.com/crfs/crfs/internal/store/medium"
+	"github.com/crfs/crfs/internal/sys/offheap"
 )
 
 // Meter counts the traffic of any number of connections, at one end of them.
@@ -28,7 +28,7 @@ func (p *PathMeter) load() (transfers, bytes uint64) { return p.transfers.Load()
 // device, and a fault there is an error.
 func (m *Meter) Copy(dst, src []byte) error {
 	m.CountCopy(min(len(dst), len(src)))
-	return medium.Guard(func() { copy(dst, src) })
+	return offheap.Guard(func() { copy(dst, src) })
 }
 
 // CountCopy counts a payload that was copied as part of its message.

@@ -8,7 +8,6 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/crfs/crfs/internal/rpc/crfsproto"
 	"github.com/crfs/crfs/internal/store/drain"
 	"github.com/crfs/crfs/internal/vfs"
 	"github.com/crfs/crfs/persist"
@@ -21,7 +20,7 @@ func isWork(name string) bool { return name == adoptingName || strings.HasPrefix
 
 // refuse gives an errno words of its own, which reach the client.
 func refuse(errno syscall.Errno, format string, args ...any) error {
-	return crfsproto.Errorf(errno, format, args...)
+	return vfs.Errorf(errno, format, args...)
 }
 
 // explain words the store's reason for not sealing a tree.

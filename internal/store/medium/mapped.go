@@ -69,13 +69,13 @@ func (m *mapped) prefault() {
 func (m *mapped) memory() []byte { return m.bytes }
 
 func (m *mapped) read(p []byte, offset int64) error {
-	return Guard(func() { copy(p, m.bytes[offset:]) })
+	return offheap.Guard(func() { copy(p, m.bytes[offset:]) })
 }
 
 func (m *mapped) write(p []byte, offset int64) error {
 	m.firstWrite.Do(m.prefault)
 	lines := m.bytes[offset:][:(len(p)+pmem.LineBytes-1)&^(pmem.LineBytes-1)]
-	return Guard(func() {
+	return offheap.Guard(func() {
 		if m.persistent || len(p) >= streamFromBytes {
 			pmem.Copy(lines, p)
 		} else {
@@ -92,7 +92,7 @@ func (m *mapped) writeBack(offset, length int64) error {
 		pmem.Drain()
 		return nil
 	}
-	return Guard(func() { pmem.Flush(m.bytes[offset : offset+length]) })
+	return offheap.Guard(func() { pmem.Flush(m.bytes[offset : offset+length]) })
 }
 
 func (m *mapped) fence() error { return nil }

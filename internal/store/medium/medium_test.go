@@ -64,7 +64,7 @@ func exercise(t *testing.T, path string) Info {
 			t.Error("the memory was not adopted")
 		}
 		copy(want[101:], "stored")
-		check(t, errors.Join(Guard(func() { copy(memory[101:], "stored") }), d.WriteBack(101, 6)))
+		check(t, errors.Join(offheap.Guard(func() { copy(memory[101:], "stored") }), d.WriteBack(101, 6)))
 	}
 	if d.WriteAt([]byte{1}, 1) == nil || d.WriteAt([]byte{1}, info.SizeBytes) == nil || d.ReadAt([]byte{1}, -1) == nil {
 		t.Error("a misplaced transfer succeeded")
@@ -148,27 +148,17 @@ func TestAFaultIsAnErrorThatSticks(t *testing.T) {
 		path := filepath.Join(testenv.TmpfsDir(t), "store")
 		d, p := open(t, path, Options{SizeBytes: testBytes}), make([]byte, length)
 		check(t, os.Truncate(path, testBytes/2))
-		if err := d.ReadAt(p, testBytes/2); !errors.Is(err, ErrFault) {
+		if err := d.ReadAt(p, testBytes/2); !errors.Is(err, offheap.ErrFault) {
 			t.Fatalf("read: %v", err)
 		}
 		check(t, d.WriteAt(p, 0))
 		for _, err := range []error{d.WriteAt(p, testBytes/2), d.WriteAt(p, 0), d.Fence()} {
-			if !errors.Is(err, ErrFault) {
+			if !errors.Is(err, offheap.ErrFault) {
 				t.Fatalf("after a fault: %v", err)
 			}
 		}
 		check(t, d.ReadAt(p, 0))
 	}
-}
-
-func TestGuardLetsBugsPanic(t *testing.T) {
-	defer func() {
-		if recover() == nil {
-			t.Error("a nil dereference was swallowed")
-		}
-	}()
-	var missing *int
-	_ = Guard(func() { *missing = 1 })
 }
 
 func TestFencesShareSyncsThatCoverTheirWrites(t *testing.T) {

@@ -12,6 +12,7 @@ import (
 	"github.com/crfs/crfs/internal/rpc/oncrpc"
 	"github.com/crfs/crfs/internal/rpc/xdr"
 	"github.com/crfs/crfs/internal/store/medium"
+	"github.com/crfs/crfs/internal/sys/offheap"
 )
 
 // inbound serves one connection, which may turn out to be the primary's.
@@ -216,7 +217,7 @@ func (in *inbound) write(req *oncrpc.Request, w write) error {
 	if w.pad {
 		return in.copy.noteFailure(m.WriteAt(data, w.offset))
 	}
-	if err = medium.Guard(func() { copy(m.Memory()[w.offset:], data) }); err == nil {
+	if err = offheap.Guard(func() { copy(m.Memory()[w.offset:], data) }); err == nil {
 		err = m.WriteBack(w.offset, length)
 	}
 	return in.copy.noteFailure(err)

@@ -7,7 +7,7 @@ import (
 	"sync"
 
 	"github.com/crfs/crfs/internal/rpc/fabric"
-	"github.com/crfs/crfs/internal/store/medium"
+	"github.com/crfs/crfs/internal/sys/offheap"
 )
 
 // acceptor is the end that does every copy. It is its own domain.
@@ -196,7 +196,7 @@ func (a *acceptor) place(r record, inlineAt uint64) error {
 	}
 	return a.withGrant(r.remote, fabric.RemoteWrite, func(memory []byte, _ grant) error {
 		a.counters.CopiedBytes.Add(uint64(len(memory)))
-		if err := medium.Guard(func() { a.in.get(memory[:r.inlineBytes], inlineAt) }); err != nil {
+		if err := offheap.Guard(func() { a.in.get(memory[:r.inlineBytes], inlineAt) }); err != nil {
 			return err
 		}
 		return a.peer.read(memory[r.inlineBytes:], r.local)

@@ -6,7 +6,6 @@ import (
 	"sync/atomic"
 
 	"github.com/crfs/crfs/internal/rpc/fabric"
-	"github.com/crfs/crfs/internal/store/medium"
 	"github.com/crfs/crfs/internal/sys/offheap"
 )
 
@@ -142,5 +141,5 @@ func (p *peerMemory) touch(slot *grantSlot, address uint64, length int, right fa
 		return fabric.ErrAccess
 	}
 	// This end's side of a copy may be a mapped store, which can fault.
-	return medium.Guard(func() { use(memory[address:][:length]) })
+	return offheap.Guard(func() { use(memory[address:][:length]) })
 }

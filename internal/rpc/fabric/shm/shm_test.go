@@ -17,7 +17,6 @@ import (
 
 	"github.com/crfs/crfs/internal/rpc/fabric"
 	"github.com/crfs/crfs/internal/rpc/fabric/fabrictest"
-	"github.com/crfs/crfs/internal/store/medium"
 	"github.com/crfs/crfs/internal/store/medium/sim"
 	"github.com/crfs/crfs/internal/sys/offheap"
 	"github.com/crfs/crfs/internal/testenv"
@@ -195,7 +194,7 @@ func TestFaultInTheStoreEndsOnlyTheConnection(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			dialler, acceptor := connect(t)
 			mustBe(t, touch(dialler, acceptor, dialler.Registered(make([]byte, len(store)))), fabric.ErrClosed)
-			mustBe(t, acceptor.AwaitEnd(), medium.ErrFault)
+			mustBe(t, acceptor.AwaitEnd(), offheap.ErrFault)
 		})
 	}
 }
