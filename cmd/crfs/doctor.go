@@ -8,8 +8,8 @@ import (
 	"github.com/urfave/cli/v2"
 
 	"github.com/crfs/crfs/internal/cli/cmdline"
-	"github.com/crfs/crfs/internal/cli/daemon"
 	"github.com/crfs/crfs/internal/cli/doctor"
+	"github.com/crfs/crfs/internal/cli/stack"
 	"github.com/crfs/crfs/internal/rpc/link"
 )
 
@@ -30,7 +30,7 @@ func runDoctor(c *cli.Context) error {
 	if _, err := cmdline.Operands(c); err != nil {
 		return err
 	}
-	key, err := daemon.ReadKey(c.String("key-file"))
+	key, err := stack.ReadKey(c.String("key-file"))
 	if err != nil {
 		return err
 	}

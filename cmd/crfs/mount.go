@@ -12,9 +12,9 @@ import (
 	"github.com/crfs/crfs/client"
 	"github.com/crfs/crfs/fusefs"
 	"github.com/crfs/crfs/internal/cli/cmdline"
-	"github.com/crfs/crfs/internal/cli/daemon"
 	"github.com/crfs/crfs/internal/cli/mounter"
 	"github.com/crfs/crfs/internal/cli/size"
+	"github.com/crfs/crfs/internal/cli/stack"
 	"github.com/crfs/crfs/internal/rpc/link"
 )
 
@@ -106,7 +106,7 @@ func mountConfig(c *cli.Context) (config mounter.Config, err error) {
 	if config.Source, err = mountSource(c); err != nil {
 		return config, err
 	}
-	config.Client.Key, err = daemon.ReadKey(c.String("key-file"))
+	config.Client.Key, err = stack.ReadKey(c.String("key-file"))
 	return config, err
 }
 

@@ -11,8 +11,8 @@ import (
 	"github.com/urfave/cli/v2"
 
 	"github.com/crfs/crfs/internal/cli/cmdline"
-	"github.com/crfs/crfs/internal/cli/daemon"
 	"github.com/crfs/crfs/internal/cli/size"
+	"github.com/crfs/crfs/internal/cli/stack"
 	"github.com/crfs/crfs/internal/store/medium"
 	"github.com/crfs/crfs/internal/store/mirror"
 	"github.com/crfs/crfs/persist"
@@ -44,7 +44,7 @@ func withMedium(c *cli.Context, readOnly bool, use func(medium.Medium) error) er
 	if err != nil {
 		return err
 	}
-	return errors.Join(daemon.Explain(path, use(device)), device.Close())
+	return errors.Join(stack.Explain(path, use(device)), device.Close())
 }
 
 func formatCommand() *cli.Command {
@@ -62,7 +62,7 @@ Examples:
 			if err != nil {
 				return err
 			}
-			if err := daemon.Format(path, cmdline.Size(c, "size"), c.Bool("force")); err != nil {
+			if err := stack.Format(path, cmdline.Size(c, "size"), c.Bool("force")); err != nil {
 				return err
 			}
 			return runInfo(c)

@@ -24,7 +24,7 @@ const (
 // MountCommands returns the shell commands that mount each export.
 func (d *Daemon) MountCommands() (commands []string) {
 	var urls []link.URL
-	for _, listener := range d.listeners {
+	for _, listener := range d.stack.Listeners {
 		urls = append(urls, d.asClientsSeeIt(listener.URL()))
 	}
 	// A stock client makes its MOUNT call over TCP, even to mount over RDMA.
@@ -72,11 +72,11 @@ func quote(word string) string {
 // register tells this host's rpcbind, if one runs, of the first TCP listener.
 // Clients that name the ports do without it, so a failure is only logged.
 func (d *Daemon) register() {
-	tcp := slices.IndexFunc(d.listeners, func(l *link.Listener) bool { return l.URL().Scheme == link.TCP })
+	tcp := slices.IndexFunc(d.stack.Listeners, func(l *link.Listener) bool { return l.URL().Scheme == link.TCP })
 	if tcp < 0 || d.config.NoRpcbind {
 		return
 	}
-	url := d.listeners[tcp].URL()
+	url := d.stack.Listeners[tcp].URL()
 	address, err := netip.ParseAddr(url.Host)
 	if err != nil {
 		address = netip.IPv4Unspecified()

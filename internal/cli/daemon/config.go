@@ -1,7 +1,6 @@
 package daemon
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -14,8 +13,8 @@ import (
 	"github.com/pelletier/go-toml/v2/unstable"
 
 	"github.com/crfs/crfs/internal/cli/size"
+	"github.com/crfs/crfs/internal/cli/stack"
 	"github.com/crfs/crfs/internal/rpc/link"
-	"github.com/crfs/crfs/internal/rpc/oncrpc"
 	"github.com/crfs/crfs/server"
 )
 
@@ -40,9 +39,6 @@ type Config struct {
 	Mirror          string   `toml:"mirror" json:"mirror"`
 	Etcd            []string `toml:"etcd" json:"etcd"`
 	FailoverTimeout Duration `toml:"failover_timeout" json:"failover_timeout"`
-
-	// Private says that the only client is in this process.
-	Private bool `toml:"-" json:"-"`
 }
 
 // Export is a tree of the store and who may reach it.
@@ -108,7 +104,7 @@ func (n *Network) UnmarshalText(text []byte) error {
 func (c Config) Check() error {
 	_, listenErr := c.listenURLs()
 	_, pairErr := c.pairConfig()
-	serverConfig, err := c.serverConfig(nil)
+	stackConfig, err := c.stackConfig(nil)
 	switch {
 	case c.Store == "":
 		return errors.New("no store is named; give --store PATH")
@@ -121,12 +117,12 @@ func (c Config) Check() error {
 	case err != nil:
 		return err
 	}
-	return serverConfig.Check()
+	return stackConfig.Server.Check()
 }
 
 func (c Config) listenURLs() ([]link.URL, error) {
 	if len(c.Listen) == 0 {
-		return []link.URL{{Scheme: link.SHM, Socket: DefaultSocket()}}, nil
+		return []link.URL{{Scheme: link.SHM, Socket: defaultSocket()}}, nil
 	}
 	var urls []link.URL
 	for _, text := range c.Listen {
@@ -142,8 +138,8 @@ func (c Config) listenURLs() ([]link.URL, error) {
 	return urls, nil
 }
 
-// DefaultSocket returns where a server of this user listens unless told.
-func DefaultSocket() string {
+// defaultSocket returns where a server of this user listens unless told.
+func defaultSocket() string {
 	dir := filepath.Join(os.TempDir(), fmt.Sprintf("crfs-%d", os.Geteuid()))
 	if runtimeDir := os.Getenv("XDG_RUNTIME_DIR"); os.Geteuid() == 0 {
 		dir = "/run/crfs"
@@ -153,7 +149,7 @@ func DefaultSocket() string {
 	return filepath.Join(dir, "crfsd.sock")
 }
 
-func (c Config) serverConfig(log *slog.Logger) (server.Config, error) {
+func (c Config) stackConfig(log *slog.Logger) (stack.Config, error) {
 	config := server.Config{
 		Lease:                   c.Lease.Duration,
 		Grace:                   c.Grace.Duration,
@@ -163,9 +159,9 @@ func (c Config) serverConfig(log *slog.Logger) (server.Config, error) {
 		Logger:                  log,
 	}
 	for _, e := range c.Exports {
-		key, err := ReadKey(e.KeyFile)
+		key, err := stack.ReadKey(e.KeyFile)
 		if err != nil {
-			return config, err
+			return stack.Config{}, err
 		}
 		export := server.Export{Name: strings.Trim(e.Name, "/"), ReadOnly: e.ReadOnly, NoRootSquash: e.NoRootSquash, QuotaBytes: int64(e.Quota), Key: key}
 		for _, network := range e.Allow {
@@ -173,35 +169,5 @@ func (c Config) serverConfig(log *slog.Logger) (server.Config, error) {
 		}
 		config.Exports = append(config.Exports, export)
 	}
-	return config, nil
-}
-
-func (l Limits) transport() oncrpc.Limits {
-	return oncrpc.Limits{Connections: l.Connections, StagingBytes: int(l.Buffers)}
-}
-
-// ReadKey returns the shared key in a file, or nil if path is empty. White
-// space around the key does not count, since editors add it.
-func ReadKey(path string) ([]byte, error) {
-	if path == "" {
-		return nil, nil
-	}
-	info, err := os.Stat(path)
-	switch {
-	case err != nil:
-		return nil, fmt.Errorf("read the key: %w; 'crfsd keygen' makes one", err)
-	case !info.Mode().IsRegular():
-		return nil, fmt.Errorf("the key %s is not a file; 'crfsd keygen' makes one", path)
-	case info.Mode()&0o007 != 0:
-		return nil, fmt.Errorf("the key %s is open to every user; run chmod 600 on it", path)
-	}
-	text, err := os.ReadFile(path)
-	if err != nil {
-		return nil, fmt.Errorf("read the key: %w", err)
-	}
-	key := bytes.TrimSpace(bytes.TrimPrefix(text, byteOrderMark))
-	if len(key) < server.MinKeyBytes {
-		return nil, fmt.Errorf("the key %s has fewer than %d bytes; 'crfsd keygen' makes a strong one", path, server.MinKeyBytes)
-	}
-	return key, nil
+	return stack.Config{Server: config, MetadataBytes: int64(c.Limits.Metadata)}, nil
 }

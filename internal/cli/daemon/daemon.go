@@ -1,5 +1,5 @@
-// Package daemon assembles a running server from a [Config]: the medium, the
-// store on it, the RPC programs above that, and the listeners in front.
+// Package daemon runs crfsd from a [Config]. To a [stack.Stack] it adds the
+// configuration file, rpcbind, and the failover of a mirrored pair.
 package daemon
 
 import (
@@ -7,28 +7,20 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
-	"sync"
 
 	"github.com/crfs/crfs/internal/cli/size"
-	"github.com/crfs/crfs/internal/rpc/link"
+	"github.com/crfs/crfs/internal/cli/stack"
 	"github.com/crfs/crfs/internal/rpc/oncrpc"
 	"github.com/crfs/crfs/internal/rpc/portmap"
-	"github.com/crfs/crfs/internal/store/medium"
 )
 
 // Daemon is a running server.
 type Daemon struct {
 	config       Config
 	log          *slog.Logger
-	device       *medium.Device
-	resources    *oncrpc.Resources
-	listeners    []*link.Listener
-	front        *front
+	stack        *stack.Stack
 	registration *portmap.Registration
 	replica      *replica // nil without a mirror
-
-	mu      sync.Mutex
-	serving *stack // nil while no store is open
 }
 
 // Start returns once the server answers. If it fails, it has created nothing.
@@ -36,68 +28,63 @@ func Start(config Config, log *slog.Logger) (*Daemon, error) {
 	if err := config.Check(); err != nil {
 		return nil, err
 	}
-	device, err := openMedium(config.Store, config.Size)
+	layers, err := stack.Open(config.Store, config.Size)
 	if err != nil {
 		return nil, err
 	}
-	d := &Daemon{config: config, log: log, device: device, front: newFront()}
-	if err = d.listen(); err == nil && config.Mirror != "" {
-		err = d.startReplica()
-	} else if err == nil {
-		err = d.serveAlone()
-	}
-	if err != nil {
-		return nil, errors.Join(err, d.Abandon())
+	d := &Daemon{config: config, log: log, stack: layers}
+	if err := d.serve(); err != nil {
+		return nil, errors.Join(err, layers.Abandon())
 	}
 	d.register()
-	if !config.Private {
-		info := device.Info()
-		log.Info("serving", "store", info.Path, "medium", info.Kind, "size", size.Bytes(info.SizeBytes).String(), "survives", info.Survives)
-	}
+	info := layers.Device.Info()
+	log.Info("serving", "store", info.Path, "medium", info.Kind, "size", size.Bytes(info.SizeBytes).String(), "survives", info.Survives)
 	return d, nil
 }
 
-func (d *Daemon) listen() error {
+func (d *Daemon) serve() error {
 	urls, err := d.config.listenURLs()
 	if err != nil {
 		return err
 	}
 	if len(d.config.Listen) == 0 {
-		if err := os.MkdirAll(filepath.Dir(DefaultSocket()), 0o755); err != nil {
+		if err := os.MkdirAll(filepath.Dir(defaultSocket()), 0o755); err != nil {
 			return err
 		}
 	}
-	if d.resources, err = oncrpc.NewResources(d.config.Limits.transport()); err != nil {
+	limits := oncrpc.Limits{Connections: d.config.Limits.Connections, StagingBytes: int(d.config.Limits.Buffers)}
+	if err := d.stack.Listen(urls, limits, d.log); err != nil {
 		return err
 	}
-	for _, url := range urls {
-		listener, err := link.Listen(url, d.front, link.ListenOptions{Resources: d.resources, Logger: d.log})
-		if err != nil {
-			return err
-		}
-		d.listeners = append(d.listeners, listener)
+	if d.config.Mirror != "" {
+		return d.startReplica()
 	}
-	return nil
+	config, err := d.config.stackConfig(d.log)
+	if err != nil {
+		return err
+	}
+	return d.stack.ServeUnmirrored(config)
+}
+
+// Stats returns the counts so far.
+func (d *Daemon) Stats() stack.Stats {
+	stats := d.stack.Stats()
+	if d.replica != nil {
+		stats.Mirror = new(d.replica.node.Stats())
+	}
+	return stats
+}
+
+// Health returns why the server cannot take writes, or nil.
+func (d *Daemon) Health() error {
+	if err := d.replica.health(); err != nil {
+		return err
+	}
+	return d.stack.Health()
 }
 
 // Close stops the server. Clients keep their sessions for its next start.
-func (d *Daemon) Close() error { return errors.Join(d.stop(), d.device.Close()) }
-
-// Abandon is Close for a start that went no further: it also removes the store
-// if Start created it.
-func (d *Daemon) Abandon() error { return errors.Join(d.stop(), abandon(d.device)) }
-
-func (d *Daemon) stop() (err error) {
-	d.front.endStart()
+func (d *Daemon) Close() error {
 	d.unregister()
-	err = d.replica.stop()
-	for _, listener := range d.listeners {
-		err = errors.Join(err, listener.Close())
-	}
-	d.front.shut()
-	err = errors.Join(err, d.closeStack())
-	if d.resources != nil {
-		err = errors.Join(err, d.resources.Close())
-	}
-	return err
+	return errors.Join(d.replica.stop(), d.stack.Close())
 }

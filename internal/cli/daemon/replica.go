@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/crfs/crfs/internal/cli/control"
+	"github.com/crfs/crfs/internal/cli/stack"
 	"github.com/crfs/crfs/internal/rpc/link"
 	"github.com/crfs/crfs/internal/rpc/oncrpc"
 	"github.com/crfs/crfs/internal/store/failover"
@@ -65,7 +66,7 @@ func (d *Daemon) startReplica() error {
 	}
 	config.Logger = d.log
 	r := &replica{control: control.NewServer(false), ended: make(chan struct{})}
-	if r.node, err = failover.New(d.device, replicaStore{d}, config); err != nil {
+	if r.node, err = failover.New(d.stack.Device, replicaStore{d}, config); err != nil {
 		return err
 	}
 	promoteCommand.Handle(r.control, func(ctx context.Context, _ vfs.Cred, force bool) (bool, error) {
@@ -85,7 +86,7 @@ func (d *Daemon) startReplica() error {
 	var ctx context.Context
 	ctx, r.cancel = context.WithCancel(context.Background())
 	d.replica = r
-	d.front.open(r.node)
+	d.stack.Serve(r.node)
 	go func() {
 		r.err = r.node.Run(ctx)
 		close(r.ended)
@@ -134,37 +135,41 @@ func (s replicaStore) Blank(m medium.Medium) (bool, error) {
 }
 
 func (replicaStore) Format(m medium.Medium) error {
-	return Explain(m.Info().Path, persist.Format(m, persist.FormatOptions{}))
+	return stack.Explain(m.Info().Path, persist.Format(m, persist.FormatOptions{}))
 }
 
 func (replicaStore) Roots(m medium.Medium) ([]medium.Range, error) {
 	roots, err := persist.Roots(m)
-	return roots, Explain(m.Info().Path, err)
+	return roots, stack.Explain(m.Info().Path, err)
 }
 
 func (replicaStore) LastRecord(m medium.Medium) (uint64, error) { return persist.LastRecord(m) }
 
 func (s replicaStore) Serve(m medium.Medium) (failover.Server, error) {
-	if err := s.daemon.openStack(m); err != nil {
+	d := s.daemon
+	config, err := d.config.stackConfig(d.log)
+	if err != nil {
 		return nil, err
 	}
-	return replicaServer{s.daemon, s.daemon.serving}, nil
+	config.Server.Mirror = d.replica.node.Standing
+	opened, err := d.stack.OpenStore(m, config)
+	if err != nil {
+		return nil, err
+	}
+	return replicaServer{opened.Server, opened.Store, d.stack}, nil
 }
 
 type replicaServer struct {
-	daemon *Daemon
-	stack  *stack
+	oncrpc.Service
+	store *persist.Store
+	stack *stack.Stack
 }
 
-func (s replicaServer) Admit(peer oncrpc.Peer) (oncrpc.Handler, error) {
-	return s.stack.server.Admit(peer)
-}
+func (s replicaServer) InUse() []medium.Range { return s.store.InUse() }
 
-func (s replicaServer) InUse() []medium.Range { return s.stack.store.InUse() }
+func (s replicaServer) Scrub(ctx context.Context) { scrub(ctx, s.store) }
 
-func (s replicaServer) Scrub(ctx context.Context) { scrub(ctx, s.stack.store) }
-
-func (s replicaServer) Close() error { return s.daemon.closeStack() }
+func (s replicaServer) Close() error { return s.stack.CloseStore() }
 
 // Both take a flag, which only promote heeds, and answer true.
 var (

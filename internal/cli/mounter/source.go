@@ -7,13 +7,12 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
-	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/crfs/crfs/client"
-	"github.com/crfs/crfs/internal/cli/daemon"
 	"github.com/crfs/crfs/internal/cli/size"
+	"github.com/crfs/crfs/internal/cli/stack"
 )
 
 // Source is what to mount: one of Servers, Dir and Store.
@@ -30,7 +29,7 @@ type Source struct {
 type openSource struct {
 	name     string
 	client   *client.Client
-	embedded *daemon.Daemon // only for a Store
+	embedded *stack.Stack // only for a Store
 }
 
 func (s Source) open(ctx context.Context, mountPoint string, options client.Options) (source *openSource, err error) {
@@ -71,10 +70,7 @@ func (o *openSource) embed(ctx context.Context, s Source, options client.Options
 	}
 	defer func() { err = errors.Join(err, os.RemoveAll(dir)) }()
 	socket := filepath.Join(dir, "sock")
-	// A process that is stopped and continued must not find its session gone.
-	forever := daemon.Duration{Duration: 30 * 24 * time.Hour}
-	config := daemon.Config{Store: o.name, Size: s.Size, Listen: []string{"shm://" + socket}, Lease: forever, Private: true}
-	if o.embedded, err = daemon.Start(config, options.Logger); err != nil {
+	if o.embedded, err = stack.StartPrivate(o.name, s.Size, "shm://"+socket, options.Logger); err != nil {
 		return err
 	}
 	fd, err := unix.Open(socket, unix.O_PATH|unix.O_CLOEXEC, 0)
@@ -87,12 +83,12 @@ func (o *openSource) embed(ctx context.Context, s Source, options client.Options
 	return nil
 }
 
-func (o *openSource) close() error { return o.end((*daemon.Daemon).Close) }
+func (o *openSource) close() error { return o.end((*stack.Stack).Close) }
 
 // discard is close for a mount that never worked: it leaves no new store.
-func (o *openSource) discard() error { return o.end((*daemon.Daemon).Abandon) }
+func (o *openSource) discard() error { return o.end((*stack.Stack).Abandon) }
 
-func (o *openSource) end(stop func(*daemon.Daemon) error) error {
+func (o *openSource) end(stop func(*stack.Stack) error) error {
 	err := o.client.Close()
 	if o.embedded != nil {
 		err = errors.Join(err, stop(o.embedded))

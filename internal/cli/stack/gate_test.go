@@ -1,4 +1,4 @@
-package daemon
+package stack
 
 import (
 	"errors"
@@ -15,17 +15,17 @@ type refuser struct{}
 func (refuser) Admit(oncrpc.Peer) (oncrpc.Handler, error) { return nil, errReached }
 
 func TestAnEarlyConnectionWaitsForTheStartToEnd(t *testing.T) {
-	for want, end := range map[error]func(*Daemon) error{
-		errReached:    func(d *Daemon) error { d.front.open(refuser{}); return nil },
-		errNotServing: (*Daemon).stop,
+	for want, end := range map[error]func(*Stack) error{
+		errReached:    func(s *Stack) error { s.gate.open(refuser{}); return nil },
+		errNotServing: (*Stack).stop,
 	} {
 		synctest.Test(t, func(t *testing.T) {
-			d, answer := &Daemon{front: newFront()}, make(chan error, 1)
-			go func() { _, err := d.front.Admit(oncrpc.Peer{}); answer <- err }()
+			s, answer := &Stack{gate: newGate()}, make(chan error, 1)
+			go func() { _, err := s.gate.Admit(oncrpc.Peer{}); answer <- err }()
 			if synctest.Wait(); len(answer) > 0 {
 				t.Fatalf("the connection did not wait: %v", <-answer)
 			}
-			if err := end(d); err != nil {
+			if err := end(s); err != nil {
 				t.Fatal(err)
 			}
 			if got := <-answer; !errors.Is(got, want) {

@@ -1,4 +1,4 @@
-package daemon
+package stack
 
 import (
 	"errors"
@@ -30,8 +30,8 @@ func abandon(device *medium.Device) error {
 	return device.Close()
 }
 
-// openStore opens the store on m. With mayFormat it first formats a blank medium.
-func openStore(m medium.Medium, mayFormat bool, options persist.Options) (*persist.Store, error) {
+// openOrFormat opens the store on m. With mayFormat it first formats a blank medium.
+func openOrFormat(m medium.Medium, mayFormat bool, options persist.Options) (*persist.Store, error) {
 	store, err := persist.Open(m, options)
 	if errors.Is(err, persist.ErrBlank) && mayFormat {
 		if err = persist.Format(m, persist.FormatOptions{}); err == nil {

@@ -1,4 +1,4 @@
-package daemon
+package stack
 
 import (
 	"github.com/crfs/crfs/internal/rpc/oncrpc"
@@ -17,29 +17,23 @@ type Stats struct {
 	Mirror    *mirror.Stats        `json:"mirror"`
 }
 
-// Stats returns the counts so far.
-func (d *Daemon) Stats() Stats {
-	stats := Stats{Medium: d.device.Stats(), Transport: d.resources.Stats()}
-	if d.replica != nil {
-		stats.Mirror = new(d.replica.node.Stats())
-	}
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if d.serving != nil {
-		stats.Store, stats.Server = new(d.serving.store.Stats()), new(d.serving.server.Stats())
+// Stats returns the counts so far, except the mirror's.
+func (s *Stack) Stats() Stats {
+	stats := Stats{Medium: s.Device.Stats(), Transport: s.resources.Stats()}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.serving != nil {
+		stats.Store, stats.Server = new(s.serving.Store.Stats()), new(s.serving.Server.Stats())
 	}
 	return stats
 }
 
 // Health returns why the server cannot take writes, or nil.
-func (d *Daemon) Health() error {
-	if err := d.replica.health(); err != nil {
-		return err
-	}
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if d.serving == nil {
+func (s *Stack) Health() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.serving == nil {
 		return errNotServing
 	}
-	return d.serving.server.Health()
+	return s.serving.Server.Health()
 }
