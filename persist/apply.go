@@ -6,6 +6,7 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/crfs/crfs/internal/store/btree"
 	"github.com/crfs/crfs/internal/vfs"
 )
 
@@ -82,7 +83,7 @@ func (st *state) link(parent *inode, name string, cookie int64, child *inode) er
 	case child.dir != nil && (child.links > 0 || child.contains(parent)):
 		return syscall.ELOOP
 	}
-	if before, _ := d.entries.floor(cookie); before.key == cookie || d.cookies[name] != 0 {
+	if before, _ := d.entries.Floor(cookie); before.Key == cookie || d.cookies[name] != 0 {
 		return syscall.EEXIST
 	}
 	st.edit(child)
@@ -101,8 +102,8 @@ func (st *state) unlink(parent *inode, name string) error {
 	}
 	st.edit(child)
 	cookie := d.cookies[name]
-	d.entries.remove(cookie, cookie)
-	if delete(d.cookies, name); len(d.cookies) == 0 && cookie > leafItems {
+	d.entries.Remove(cookie, cookie)
+	if delete(d.cookies, name); len(d.cookies) == 0 && cookie > btree.LeafItems {
 		d.cookies = map[string]int64{} // a map never shrinks
 	}
 	child.links--
@@ -118,44 +119,44 @@ func (st *state) mapExtent(n *inode, offset int64, e extent) error {
 	switch {
 	case !n.isRegular(), offset < 0, offset > math.MaxInt64-int64(e.length),
 		e.runBytes > vfs.MaxRunBytes, e.length == 0, e.length > e.runBytes, e.skip > e.runBytes-e.length,
-		!st.zones.covers(e.run()):
+		!st.zones.Covers(e.run()):
 		return errMalformed
 	}
-	if old, _ := n.extents.floor(offset); old.key == offset && old.value.length == e.length {
-		st.count(n, old.value, -1)
+	if old, _ := n.extents.Floor(offset); old.Key == offset && old.Value.length == e.length {
+		st.count(n, old.Value, -1)
 	} else {
 		st.punch(n, offset, offset+int64(e.length))
 	}
-	n.extents.set(offset, e)
+	n.extents.Set(offset, e)
 	st.count(n, e, +1)
 	return nil
 }
 
 // punch unmaps the bytes from first up to end.
 func (st *state) punch(n *inode, first, end int64) {
-	last, ok := n.extents.floor(end - 1)
-	if !ok || last.key+int64(last.value.length) <= first {
+	last, ok := n.extents.Floor(end - 1)
+	if !ok || last.Key+int64(last.Value.length) <= first {
 		return
 	}
-	st.discard(n, n.extents.detach(first, end-1))
-	var head item[extent]
-	for offset, e := range n.extents.from(first) {
+	st.discard(n, n.extents.Detach(first, end-1))
+	var head btree.Item[extent]
+	for offset, e := range n.extents.From(first) {
 		if offset >= end {
 			break
 		}
 		if offset+int64(e.length) > first {
 			st.count(n, e, -1)
 			if offset < first {
-				head.key, head.value = e.within(offset, 0, first)
+				head.Key, head.Value = e.within(offset, 0, first)
 			}
 		}
 	}
-	n.extents.remove(first, end-1)
-	last.key, last.value = last.value.within(last.key, end, math.MaxInt64)
-	for _, kept := range [...]item[extent]{head, last} {
-		if kept.value.length > 0 {
-			n.extents.set(kept.key, kept.value)
-			st.count(n, kept.value, +1)
+	n.extents.Remove(first, end-1)
+	last.Key, last.Value = last.Value.within(last.Key, end, math.MaxInt64)
+	for _, kept := range [...]btree.Item[extent]{head, last} {
+		if kept.Value.length > 0 {
+			n.extents.Set(kept.Key, kept.Value)
+			st.count(n, kept.Value, +1)
 		}
 	}
 }
@@ -171,7 +172,7 @@ func (st *state) count(n *inode, e extent, sign int64) {
 func (st *state) countSpace(e extent, sign int64, shared bool) {
 	st.extents += sign
 	st.metadataBytes += sign * extentCost
-	st.zones.count(e, sign, shared)
+	st.zones.Count(e.run(), e.used(), sign, shared, st.sequence)
 }
 
 // countXattr is count for an extended attribute.

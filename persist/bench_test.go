@@ -58,7 +58,7 @@ func measureScale(b *testing.B, count int, sizeBytes int64, adder func(*bench) f
 		b.ReportMetric((heapBytes()-before)/float64(count), "reopened-heap-B/each")
 
 		s.Export = s.In(Request{Unstable: true})
-		for j, h := s.store.journal, s.at("writer"); j.position()-s.store.super.Snapshot.Position < j.sizeBytes*3/8; {
+		for j, h := s.store.journal, s.at("writer"); j.Head()-s.store.super.Snapshot.Position < s.store.super.Layout.JournalBytes*3/8; {
 			ok(b, errorOf(s.SetAttr(root, h, vfs.Change{Fields: vfs.SetMtimeNow})))
 		}
 		s = timeOpen(b, s, "open-replay-s")

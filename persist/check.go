@@ -57,35 +57,13 @@ func Check(m medium.Medium, repair bool) (Report, error) {
 // checkJournal finds the blocks that cannot be read, in use or not: Open refuses
 // a store if it meets one.
 func (s *salvage) checkJournal(r *recovery) {
-	ringBytes, buffer := r.twins.Layout.JournalBytes, make([]byte, 1<<20)
-	for offset := int64(0); offset < ringBytes; offset += int64(len(buffer)) {
-		for _, bad := range readAround(r.medium, buffer[:min(int64(len(buffer)), ringBytes-offset)], journalStart+offset) {
-			s.badBlocks = append(s.badBlocks, bad-journalStart)
-		}
-	}
-	if len(s.badBlocks) == 0 {
-		return
-	}
-	problem := fmt.Sprintf("%d of the journal's blocks cannot be read, from offset %d on", len(s.badBlocks), journalStart+s.badBlocks[0])
-	if end := r.lastFrame.End(); s.mayHideFrame(r, end) || s.mayHideFrame(r, roundUp(end, blockBytes)) {
+	count, first, mayHideEnd := r.journal.FindBadBlocks()
+	problem := fmt.Sprintf("%d of the journal's blocks cannot be read, from offset %d on", count, first)
+	if mayHideEnd {
 		s.lost(r.state, problem+", and may have held its last records")
-	} else {
+	} else if count > 0 {
 		s.report.Damage = append(s.report.Damage, Damage{Problem: problem})
 	}
-}
-
-// mayHideFrame reports whether a frame at a position would touch a bad block.
-func (s *salvage) mayHideFrame(r *recovery, position int64) bool {
-	ringBytes, length := r.twins.Layout.JournalBytes, int64(frameHeaderBytes)
-	if p, err := r.readJournal(position, length); err == nil && peekFrame(p).position == position {
-		length += min(peekFrame(p).length, ringBytes)
-	}
-	for at := position &^ (blockBytes - 1); at < position+length; at += blockBytes {
-		if _, bad := slices.BinarySearch(s.badBlocks, at%ringBytes); bad {
-			return true
-		}
-	}
-	return false
 }
 
 func (s *salvage) checkData(r *recovery) {
@@ -102,10 +80,10 @@ func (s *salvage) checkData(r *recovery) {
 			s.blame(n, "it has data past its end")
 			s.badExtents[n] = append(s.badExtents[n], span(n.size, math.MaxInt64-n.size))
 		}
-		for offset, e := range n.extents.all() {
+		for offset, e := range n.extents.All() {
 			s.report.CheckedBytes += int64(e.length)
 			err := readChecked(r.medium, buffer[:e.runBytes], e.address, e.sum)
-			if first, last := r.state.zones.touched(e.run()); r.state.zones.all[first].holds+r.state.zones.all[last].holds > 0 {
+			if r.state.zones.Held(e.run()) {
 				err = errors.New("it lies in the snapshot's space")
 			}
 			if err != nil {
@@ -154,7 +132,7 @@ func (s *salvage) checkNames(st *state) {
 		if n.dir == nil || len(s.problems) == 0 {
 			continue
 		}
-		for _, entry := range n.dir.entries.all() {
+		for _, entry := range n.dir.entries.All() {
 			if problem := s.problems[entry.child]; problem != "" {
 				add(n, path.Join(foundPath(n), entry.name), problem)
 			}

@@ -5,6 +5,7 @@ import (
 	"math"
 	"syscall"
 
+	"github.com/crfs/crfs/internal/store/btree"
 	"github.com/crfs/crfs/internal/vfs"
 )
 
@@ -71,8 +72,8 @@ func (s *Store) replicate(w *walk, who vfs.Cred, source *inode, r *replica) erro
 		case r.members != nil && n.flags&flagTorn != 0:
 			return ErrTorn
 		}
-		n.extents.share()
-		w.items += len(n.extents.leaves) / leafItems
+		n.extents.Share()
+		w.items += len(n.extents.Leaves()) / btree.LeafItems
 		return nil
 	})
 	if err != nil {

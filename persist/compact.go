@@ -3,13 +3,15 @@ package persist
 import (
 	"cmp"
 	"slices"
+
+	"github.com/crfs/crfs/internal/store/btree"
+	"github.com/crfs/crfs/internal/store/medium"
+	"github.com/crfs/crfs/internal/store/zones"
 )
 
-// victim is a sparse zone, which compaction holds while it empties it.
 type victim struct {
-	zone    int
-	freedAt uint64 // the zone's, when it was chosen
-	users   []user
+	zones.Victim
+	users []user
 }
 
 // user is an extent whose run touches a victim.
@@ -30,9 +32,9 @@ type stretch struct {
 func (s *Store) fragmented() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	spare, few := s.spareZones(ordinary, 0), len(s.zones.all)/16
+	spare, few := s.spareZones(ordinary, 0), s.zones.Len()/16
 	_, freeBytes := s.capacity()
-	return spare < few && s.zones.needed(freeBytes) > spare+2*few+int(classCount)
+	return spare < few && s.zones.Needed(freeBytes) > spare+2*few+int(zones.Classes)
 }
 
 // compact moves the data out of the sparsest zones, and reports whether another
@@ -44,7 +46,7 @@ func (s *Store) compact() (progress bool, err error) {
 	s.compacting.Lock()
 	defer s.compacting.Unlock()
 	victims, err := s.chooseVictims()
-	if len(victims) == 0 {
+	if len(victims) == 0 || err != nil {
 		return false, err
 	}
 	defer s.busy.Done()
@@ -60,71 +62,48 @@ func (s *Store) compact() (progress bool, err error) {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.zones.loosened = s.zones.loosened || progress
+	if progress {
+		s.zones.ChooseAgain()
+	}
 	return progress, err
 }
 
 func (s *Store) releaseVictim(v *victim) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	loosened := s.zones.loosened
-	s.zones.release(s.zones.bounds(v.zone))
-	s.zones.loosened = loosened
+	s.zones.ReleaseVictim(v.Victim)
 }
 
-// chooseVictims returns none unless a whole zone might be gained. It takes many
-// at once, since finding their users means looking at every extent.
-func (s *Store) chooseVictims() ([]*victim, error) {
+func (s *Store) chooseVictims() (victims []*victim, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	z := &s.zones
-	if !z.loosened {
-		return nil, nil
+	for _, v := range s.zones.ChooseVictims() {
+		victims = append(victims, &victim{Victim: v})
 	}
-	z.loosened = false
-	var sparse []int
-	var gainBytes int64
-	for i := range z.all {
-		if zn := &z.all[i]; z.sparse(i) {
-			sparse = append(sparse, i)
-			if gainBytes += z.zoneBytes; !zn.shared {
-				gainBytes -= zn.liveBytes
-			}
-		}
+	if len(victims) > 0 {
+		err = s.enter()
 	}
-	if gainBytes < z.zoneBytes {
-		return nil, nil
-	}
-	if err := s.enter(); err != nil {
-		return nil, err
-	}
-	slices.SortStableFunc(sparse, func(a, b int) int { return cmp.Compare(z.all[a].liveBytes, z.all[b].liveBytes) })
-	var victims []*victim
-	for _, i := range sparse[:min(len(sparse), max(32, len(z.all)/256))] {
-		z.hold(z.bounds(i))
-		victims = append(victims, &victim{zone: i, freedAt: z.all[i].freedAt})
-	}
-	return victims, nil
+	return victims, err
 }
 
 func (s *Store) findUsers(victims []*victim) {
-	byZone := make([]*victim, len(s.zones.all))
+	byZone := make([]*victim, s.zones.Len())
 	for _, v := range victims {
-		byZone[v.zone] = v
+		byZone[v.Zone] = v
 	}
 	type file struct {
 		inode   *inode
-		extents list[extent]
+		extents btree.Map[extent]
 	}
 	var batch []file
 	s.scanInodes(func(n *inode) {
 		if n.usedBytes > 0 {
-			batch = append(batch, file{n, n.extents.clone()})
+			batch = append(batch, file{n, n.extents.Clone()})
 		}
 	}, func(bool) {}, func() {
 		for _, f := range batch {
-			for offset, e := range f.extents.all() {
-				first, last := s.zones.touched(e.run())
+			for offset, e := range f.extents.All() {
+				first, last := s.zones.Touched(e.run())
 				for _, v := range byZone[first : last+1] {
 					if v != nil {
 						v.users = append(v.users, user{f.inode, offset, e})
@@ -145,21 +124,21 @@ func (s *Store) weigh(victims []*victim) (worthy []*victim, learned bool) {
 	for _, v := range victims {
 		var liveBytes, sharers int64
 		for _, st := range stretches(v.users) {
-			liveBytes += overlap(st.extent.used(), z.bounds(v.zone)).Length
+			liveBytes += medium.Overlap(st.extent.used(), z.Bounds(v.Zone)).Length
 			sharers = max(sharers, int64(len(st.users)-1))
 		}
 		// The end of a zone may cut a stretch, which gives each of its users
 		// another extent in two snapshots.
 		liveBytes += 2 * extentCost * sharers
-		if z.worthMoving(liveBytes) {
-			worthy, gainBytes = append(worthy, v), gainBytes+z.zoneBytes-liveBytes
+		if z.WorthMoving(liveBytes) {
+			worthy, gainBytes = append(worthy, v), gainBytes+z.ZoneBytes()-liveBytes
 		} else {
 			learned = true
 			s.markDense(v)
 			s.releaseVictim(v)
 		}
 	}
-	if gainBytes >= z.zoneBytes {
+	if gainBytes >= z.ZoneBytes() {
 		return worthy, learned
 	}
 	for _, v := range worthy {
@@ -168,12 +147,10 @@ func (s *Store) weigh(victims []*victim) (worthy []*victim, learned bool) {
 	return nil, learned
 }
 
-// markDense does nothing if more has been freed since the victim was chosen.
 func (s *Store) markDense(v *victim) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	zn := &s.zones.all[v.zone]
-	zn.dense = zn.freedAt == v.freedAt
+	s.zones.MarkDense(v.Victim)
 }
 
 func stretches(users []user) []stretch {

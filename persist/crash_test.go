@@ -66,7 +66,7 @@ func fencer() string {
 	callers := make([]uintptr, 16)
 	frames := runtime.CallersFrames(callers[:runtime.Callers(3, callers)])
 	for {
-		if frame, more := frames.Next(); !more || strings.Contains(frame.Function, "/persist.") {
+		if frame, more := frames.Next(); !more || strings.Contains(frame.Function, "/persist.") || strings.Contains(frame.Function, "/journal.") {
 			return frame.Function
 		}
 	}
@@ -167,7 +167,7 @@ func TestCrashAtEveryFence(t *testing.T) {
 								done[kind] += count
 							}
 							done["snapshot"] += int(c.store.counters.Snapshots)
-							done["journal wrap"] += int(c.store.journal.head / minJournalBytes)
+							done["journal wrap"] += int(c.store.journal.Head() / minJournalBytes)
 						})
 					})
 				}
@@ -190,8 +190,8 @@ func TestCrashTestMissesNoFence(t *testing.T) {
 	t.Parallel()
 	for purpose, function := range map[string]string{
 		"data before its record":          "Export.publish",
-		"unstable data before its record": "(*journal).lead",
-		"record before the answer":        "(*journal).writeFrame",
+		"unstable data before its record": "(*Journal).writePending",
+		"record before the answer":        "(*Journal).writeFrame",
 		"moved data before its record":    "(*Store).empty",
 		"snapshot before the superblock":  "(*Store).snapshot",
 		"one superblock before the other": "writeSuperblocks",

@@ -22,8 +22,8 @@ func (b *bench) address(path string, offset int64) int64 {
 	n := b.file(path).open.inode
 	b.store.mu.Lock()
 	defer b.store.mu.Unlock()
-	at, _ := n.extents.floor(offset)
-	return at.value.used().Offset + offset - at.key
+	at, _ := n.extents.Floor(offset)
+	return at.Value.used().Offset + offset - at.Key
 }
 
 func damagedPaths(report Report) (paths []string) {
@@ -85,7 +85,7 @@ func TestJournalDamageIsNeverTakenForItsEnd(t *testing.T) {
 	session, err := b.store.NewSession(1, nil)
 	ok(t, err)
 	b.Export = b.In(Request{Session: session})
-	first := b.store.journal.position()
+	first := b.store.journal.Head()
 	b.mkdir("dir")
 	for i := range files {
 		f := b.create(fmt.Sprint("dir/", i))
@@ -94,11 +94,11 @@ func TestJournalDamageIsNeverTakenForItsEnd(t *testing.T) {
 		ok(t, f.Close(vfs.Complete))
 	}
 	b.store.quiesce()
-	unmarked, end := b.sim().Crash(nil), b.store.journal.position()
+	unmarked, end := b.sim().Crash(nil), b.store.journal.Head()
 	defer func() { ok(t, unmarked.Close()) }()
-	ok(t, writeMark(unmarked, b.store.super.Salt, 0))
+	ok(t, b.store.super.ring(unmarked).WriteMark(0))
 	ok(t, unmarked.Fence())
-	ok(t, b.store.journal.settle())
+	ok(t, b.store.journal.SyncMark())
 
 	for position := first; position < end; position += blockBytes {
 		if position < end-blockBytes { // later frames give it away, with no help from the mark
@@ -136,10 +136,10 @@ func TestErasedEndOfTheJournalIsDamage(t *testing.T) {
 	b := newBench(t, sim.Pmem, 8<<20)
 	b.put("kept", []byte("data"))
 	b.put("suspect", []byte("the last file written may have had more"))
-	from := b.store.journal.position()
+	from := b.store.journal.Head()
 	b.put("lost", []byte("data"))
 	ok(t, b.store.Close())
-	overwrite(t, b.medium, make([]byte, b.store.journal.position()-from), journalStart+from)
+	overwrite(t, b.medium, make([]byte, b.store.journal.Head()-from), journalStart+from)
 	refused(t, errorOf(Open(b.medium, Options{})), ErrDamaged)
 	after, report := b.repair()
 	equal(t, "damaged", fmt.Sprint(damagedPaths(report)), "[/suspect]")
@@ -252,7 +252,7 @@ func TestMediumFailureIsFinal(t *testing.T) {
 			b := newBench(t, sim.Disk, 8<<20)
 			b.put("safe", []byte("data"))
 			f, count := b.create("file"), 0
-			ok(t, b.store.journal.settle())
+			ok(t, b.store.journal.SyncMark())
 			b.sim().Inject(func(op sim.Op, _, _ int64) error {
 				if count += int(bit(op == failing)); op == failing && count == nth {
 					return syscall.ENOSPC
@@ -284,7 +284,7 @@ func TestMemoryFaultIsAnError(t *testing.T) {
 	space, err := b.store.Reserve(100)
 	ok(t, err)
 	defer space.Release()
-	ok(t, os.Truncate(m.Info().Path, b.store.zones.start))
+	ok(t, os.Truncate(m.Info().Path, b.store.zones.Bounds(0).Offset))
 	equal(t, "read", vfs.Errno(errorOf(readAll(f))), syscall.EIO)
 	equal(t, "commit", vfs.Errno(errorOf(f.Commit(space, 0, []vfs.Run{{Length: 100}}, false))), syscall.EIO)
 	equal(t, "write", vfs.Errno(write(f, []byte("x"), 0)), syscall.EIO)
@@ -330,10 +330,10 @@ func TestNoWriteTouchesAnAcknowledgedSector(t *testing.T) {
 	f := b.create("log")
 	var want []byte
 	for i := range 40 {
-		from, line := b.store.journal.position(), bytes.Repeat([]byte{byte(i)}, 100)
+		from, line := b.store.journal.Head(), bytes.Repeat([]byte{byte(i)}, 100)
 		ok(t, write(f, line, int64(len(want))))
 		b.sim().Protect(b.address("log", int64(len(want))), 100)
-		b.sim().Protect(journalStart+from, b.store.journal.position()-from)
+		b.sim().Protect(journalStart+from, b.store.journal.Head()-from)
 		if want = append(want, line...); i == 20 {
 			b = b.reopen()
 			f = b.file("log")
@@ -347,7 +347,7 @@ func spoil(m *sim.Medium, offset int64) {
 	var healed atomic.Bool
 	m.Inject(func(op sim.Op, at, length int64) error {
 		switch {
-		case healed.Load() || overlap(span(at, length), span(offset, blockBytes)).Length == 0:
+		case healed.Load() || medium.Overlap(span(at, length), span(offset, blockBytes)).Length == 0:
 		case op == sim.Read:
 			return syscall.EIO
 		default:
@@ -371,7 +371,7 @@ func TestUnreadableJournalBlockIsRepaired(t *testing.T) {
 			ok(t, write(b.file("last"), fileData(2), 0))
 			ok(t, write(b.file("last"), fileData(3), 0))
 			ok(t, b.store.Close())
-			spoil(b.sim(), journalStart+b.store.journal.position()+c.fromHead*blockBytes)
+			spoil(b.sim(), journalStart+b.store.journal.Head()+c.fromHead*blockBytes)
 			refused(t, errorOf(Open(b.medium, Options{})), ErrDamaged)
 			after, report := b.repair()
 			equal(t, "damaged", fmt.Sprint(damagedPaths(report)), c.damaged)
@@ -391,7 +391,7 @@ func (b *bench) loseFrame(position int64) (*bench, Report) {
 func TestCopyOfADamagedFileIsNamedToo(t *testing.T) {
 	b := newBench(t, sim.Disk, 8<<20)
 	b.put("file", fileData(0))
-	lost := b.store.journal.position()
+	lost := b.store.journal.Head()
 	ok(t, write(b.file("file"), fileData(1), 0))
 	ok(t, errorOf(b.Clone(root, b.at("file"), b.Root(), "copy", false)))
 	_, report := b.loseFrame(lost)
@@ -410,7 +410,7 @@ func TestRecallThatLostARecordIsNamed(t *testing.T) {
 		copy(into, data[offset:])
 		return b.store.Sync() // so that each step has a frame of its own
 	}})
-	lost := b.store.journal.position()
+	lost := b.store.journal.Head()
 	ok(t, b.Recall(file.Handle))
 	_, report := b.loseFrame(lost)
 	equal(t, "damaged", fmt.Sprint(damagedPaths(report)), "[/file]")
@@ -422,7 +422,7 @@ func TestCrashInARepairLosesNothingMore(t *testing.T) {
 		b.put("kept", fileData(0))
 		b.store.snapshotNow()
 		b.put("suspect", fileData(1))
-		lost := b.store.journal.position()
+		lost := b.store.journal.Head()
 		ok(t, write(b.file("suspect"), fileData(2), 0))
 		b.put("later", fileData(3))
 		ok(t, b.store.Close())

@@ -188,8 +188,8 @@ func (e Export) planRecall(h vfs.Handle) (*recallStep, error) {
 	if err != nil || !n.isEvicted() {
 		return nil, err
 	}
-	end, _ := n.extents.floor(math.MaxInt64)
-	return &recallStep{n, n.version, n.size, n.origin(), min(end.key+int64(end.value.length), n.size), n.usedBytes}, nil
+	end, _ := n.extents.Floor(math.MaxInt64)
+	return &recallStep{n, n.version, n.size, n.origin(), min(end.Key+int64(end.Value.length), n.size), n.usedBytes}, nil
 }
 
 // refill writes fetched data, less its runs of zeros, and ends the eviction if

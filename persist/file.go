@@ -121,7 +121,7 @@ func (t *txn) mayAllocate(n *inode, action uint32, first, end int64) error {
 			return err
 		}
 	}
-	if around, ok := n.extents.floor(first - 1); ok && action != 0 && around.key+int64(around.value.length) > end {
+	if around, ok := n.extents.Floor(first - 1); ok && action != 0 && around.Key+int64(around.Value.length) > end {
 		return t.mayGrow(tidying, extentCost) // the hole cuts it in two
 	}
 	return nil
@@ -159,7 +159,7 @@ func (n *inode) nextData(from int64) (int64, error) {
 	if n.isEvicted() {
 		return from, nil
 	}
-	for offset, e := range n.extents.from(from) {
+	for offset, e := range n.extents.From(from) {
 		if offset+int64(e.length) > from {
 			return max(offset, from), nil
 		}
@@ -172,7 +172,7 @@ func (n *inode) nextHole(from int64, extents int) (at int64, found bool) {
 	if n.isEvicted() {
 		return n.size, true
 	}
-	for offset, e := range n.extents.from(from) {
+	for offset, e := range n.extents.From(from) {
 		if offset > from {
 			break
 		}

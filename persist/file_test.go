@@ -2,9 +2,7 @@ package persist
 
 import (
 	"bytes"
-	"maps"
 	"math"
-	"slices"
 	"syscall"
 	"testing"
 
@@ -116,39 +114,4 @@ func TestSteadyWritesAndReadsDoNotAllocate(t *testing.T) {
 		}
 	})
 	equal(t, "allocations", allocations, 0)
-}
-
-func TestListAgreesWithAMap(t *testing.T) {
-	rng := testenv.Rand(t)
-	var l, frozen list[int]
-	model, frozenModel := map[int64]int{}, map[int64]int{}
-	same := func(l *list[int], model map[int64]int) {
-		var keys []int64
-		for key, value := range l.all() {
-			keys = append(keys, key)
-			equal(t, "value", value, model[key])
-		}
-		equal(t, "same keys", slices.Equal(keys, slices.Sorted(maps.Keys(model))), true)
-	}
-	for step := range 20_000 {
-		key := rng.Int64N(int64(step/4 + 1))
-		if rng.IntN(20) > 0 {
-			l.set(key, step)
-			model[key] = step
-		} else {
-			last := key + rng.Int64N(1<<rng.IntN(1+step%1000/100))
-			l.remove(key, last)
-			for ; key <= last; key++ {
-				delete(model, key)
-			}
-		}
-		if step%500 == 0 {
-			same(&l, model)
-			same(&frozen, frozenModel)
-			frozen, frozenModel = l.clone(), maps.Clone(model)
-		}
-	}
-	l.remove(0, math.MaxInt64)
-	same(&l, nil)
-	same(&frozen, frozenModel)
 }

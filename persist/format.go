@@ -41,7 +41,7 @@ func Format(m medium.Medium, options FormatOptions) error {
 	if err := writeSuperblocks(m, sb.encode(), 0, 1); err != nil {
 		return err
 	}
-	if err := writeMark(m, sb.Salt, 0); err != nil {
+	if err := sb.ring(m).WriteMark(0); err != nil {
 		return err
 	}
 	return m.Fence()

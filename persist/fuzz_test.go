@@ -5,6 +5,8 @@ import (
 	"errors"
 	"testing"
 
+	"github.com/crfs/crfs/internal/store/journal"
+	"github.com/crfs/crfs/internal/store/medium"
 	"github.com/crfs/crfs/internal/store/medium/sim"
 )
 
@@ -67,9 +69,9 @@ func FuzzSuperblock(f *testing.F) {
 func FuzzJournal(f *testing.F) {
 	sample := newSample(f, false)
 	var records []byte
-	for journal := readMedium(f, sample.medium, span(journalStart, sample.store.journal.head)); len(journal) > 0; {
-		h, payload, _ := decodeFrame(journal, sample.store.super.Salt, journalFrame)
-		records, journal = append(records, payload...), journal[roundUp(frameHeaderBytes+h.length, lineBytes):]
+	for rest := readMedium(f, sample.medium, span(journalStart, sample.store.journal.Head())); len(rest) > 0; {
+		h, payload, _ := journal.DecodeFrame(rest, sample.store.super.Salt, journal.RecordFrame)
+		records, rest = append(records, payload...), rest[medium.RoundUp(journal.HeaderBytes+h.Length, journal.LineBytes):]
 	}
 	f.Add(records)
 	f.Add(records[:len(records)/2])
@@ -79,8 +81,8 @@ func FuzzJournal(f *testing.F) {
 			t.Skip()
 		}
 		image := sample.sim().Crash(nil)
-		frame := append(make([]byte, frameHeaderBytes), records...)
-		finishFrame(frame, sample.store.super.Salt, journalFrame, frameHeader{sequence: 1})
+		frame := append(make([]byte, journal.HeaderBytes), records...)
+		journal.FinishFrame(frame, sample.store.super.Salt, journal.RecordFrame, journal.Header{Sequence: 1})
 		overwrite(t, image, frame, journalStart)
 		survive(t, image)
 	})
@@ -89,7 +91,7 @@ func FuzzJournal(f *testing.F) {
 func FuzzSnapshot(f *testing.F) {
 	sample := newSample(f, true)
 	address := sample.store.snapshotZones[0].Offset
-	h, ops, _ := decodeFrame(readMedium(f, sample.medium, span(address, snapshotBlockBytes)), sample.store.super.Salt, snapshotFrame)
+	h, ops, _ := journal.DecodeFrame(readMedium(f, sample.medium, span(address, snapshotBlockBytes)), sample.store.super.Salt, journal.SnapshotFrame)
 	f.Add(ops)
 	f.Add(ops[len(ops)/2:])
 	f.Add(bytes.Repeat([]byte{0xff}, 20))
@@ -98,8 +100,8 @@ func FuzzSnapshot(f *testing.F) {
 			t.Skip()
 		}
 		image := sample.sim().Crash(nil)
-		frame := append(make([]byte, frameHeaderBytes), ops...)
-		finishFrame(frame, sample.store.super.Salt, snapshotFrame, h)
+		frame := append(make([]byte, journal.HeaderBytes), ops...)
+		journal.FinishFrame(frame, sample.store.super.Salt, journal.SnapshotFrame, h)
 		overwrite(t, image, frame, address)
 		survive(t, image)
 	})

@@ -60,7 +60,7 @@ func (b *bench) sim() *sim.Medium { return b.medium.(*sim.Medium) }
 func (b *bench) beforeFirst(kind sim.Op, do func()) {
 	var begun atomic.Bool
 	b.sim().Inject(func(op sim.Op, offset, _ int64) error {
-		if op == kind && offset >= b.store.zones.start && !begun.Swap(true) {
+		if op == kind && offset >= b.store.zones.Bounds(0).Offset && !begun.Swap(true) {
 			do()
 		}
 		return nil

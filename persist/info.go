@@ -80,15 +80,13 @@ type Stats struct {
 func (s *Store) Stats() Stats {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.zones.reclaim(s.journal.durable.Load())
+	s.zones.Reclaim(s.journal.Durable())
 	stats := s.counters
 	stats.CapacityBytes, stats.FreeBytes = s.capacity()
 	stats.MetadataBytes, stats.Files, stats.Extents = s.metadataBytes, s.files(), s.extents
 	stats.MetadataFull = s.budget-s.metadataBytes < min(2*extentCost*vfs.MaxBatchRuns, s.budget/8) // what one write may need
-	stats.FreeZones = int64(s.zones.freeCount)
-	s.journal.mu.Lock()
-	defer s.journal.mu.Unlock()
-	stats.Commits, stats.JournalBytes = s.journal.frames, s.journal.writtenBytes
+	stats.FreeZones = int64(s.zones.FreeCount())
+	stats.Commits, stats.JournalBytes = s.journal.Written()
 	return stats
 }
 

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/crfs/crfs/internal/store/btree"
 	"github.com/crfs/crfs/internal/vfs"
 )
 
@@ -29,7 +30,7 @@ type attrs struct {
 	flags               inodeFlags
 }
 
-// extent maps part of a file, whose offset is its key in a list, to part of a
+// extent maps part of a file, whose offset is its key in a map, to part of a
 // run. It remembers the whole run, so the writer's checksum survives a cut.
 type extent struct {
 	address      int64 // of the run, on the medium
@@ -76,7 +77,7 @@ type inode struct {
 	kind         uint32 // S_IFMT bits
 	major, minor uint32
 	attrs
-	extents list[extent]
+	extents btree.Map[extent]
 	xattrs  []xattr // sorted, and replaced rather than changed
 	dir     *directory
 
@@ -97,7 +98,7 @@ type dirent struct {
 }
 
 type directory struct {
-	entries list[dirent] // by cookie
+	entries btree.Map[dirent] // by cookie
 	cookies map[string]int64
 	parent  *inode // nil for a root, and between the two halves of a rename
 	name    string // in parent
@@ -112,13 +113,13 @@ func (d *directory) find(name string) *inode {
 	if !ok {
 		return nil
 	}
-	entry, _ := d.entries.floor(cookie)
-	return entry.value.child
+	entry, _ := d.entries.Floor(cookie)
+	return entry.Value.child
 }
 
 func (d *directory) nextCookie() int64 {
-	last, _ := d.entries.floor(math.MaxInt64)
-	return max(last.key+1, firstCookie)
+	last, _ := d.entries.Floor(math.MaxInt64)
+	return max(last.Key+1, firstCookie)
 }
 
 // furnish makes a new inode ready for use, and returns what it costs.
@@ -132,7 +133,7 @@ func (n *inode) furnish() int64 {
 
 // addEntry gives a directory a name that is known to fit, and returns what it costs.
 func (n *inode) addEntry(name string, cookie int64, child *inode) int64 {
-	n.dir.entries.set(cookie, dirent{name, child})
+	n.dir.entries.Set(cookie, dirent{name, child})
 	n.dir.cookies[name] = cookie
 	child.links++
 	if child.dir != nil {
@@ -173,7 +174,7 @@ func (n *inode) tree() iter.Seq[*inode] {
 				return
 			}
 			if next.dir != nil {
-				for _, entry := range next.dir.entries.all() {
+				for _, entry := range next.dir.entries.All() {
 					pending = append(pending, entry.child)
 				}
 			}
@@ -204,7 +205,7 @@ func (n *inode) killedSince(since vfs.Time) bool {
 
 // mappedBytes counts the bytes from first up to end that are not holes.
 func (n *inode) mappedBytes(first, end int64) (total int64) {
-	for offset, e := range n.extents.from(first) {
+	for offset, e := range n.extents.From(first) {
 		if offset >= end {
 			break
 		}
@@ -238,9 +239,9 @@ func (n *inode) ownedBy(who vfs.Cred) bool { return who.UID == 0 || who.UID == n
 // clone returns a copy of what is stored of n, which later changes do not touch.
 func (n *inode) clone() inode {
 	c := *n
-	c.extents = n.extents.clone()
+	c.extents = n.extents.Clone()
 	if n.dir != nil {
-		c.dir = &directory{entries: n.dir.entries.clone()}
+		c.dir = &directory{entries: n.dir.entries.Clone()}
 	}
 	return c
 }

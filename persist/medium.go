@@ -11,6 +11,11 @@ import (
 // Medium is the file or device that holds a store. Close it after the store.
 type Medium = medium.Medium
 
+// Range is some bytes of the medium.
+type Range = medium.Range
+
+func span(offset, length int64) Range { return medium.Span(offset, length) }
+
 // Why [OpenMedium] refuses a path.
 var (
 	ErrInUse    = medium.ErrInUse

@@ -5,6 +5,7 @@ import (
 	"iter"
 	"slices"
 
+	"github.com/crfs/crfs/internal/store/btree"
 	"github.com/crfs/crfs/internal/vfs"
 )
 
@@ -14,7 +15,7 @@ func (u user) end() int64 { return u.offset + int64(u.extent.length) }
 // is held, so no other run can have the same address.
 func (u user) remains() iter.Seq[user] {
 	return func(yield func(user) bool) {
-		for offset, e := range u.inode.extents.from(u.offset) {
+		for offset, e := range u.inode.extents.From(u.offset) {
 			if offset >= u.end() || offset >= u.offset && e.run() == u.extent.run() && !yield(user{u.inode, offset, e}) {
 				return
 			}
@@ -39,7 +40,7 @@ func (s *Store) empty(v *victim) (bool, error) {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		for _, r := range placed {
-			s.zones.release(r)
+			s.zones.Release(r)
 		}
 	}()
 	if !ok || len(data) == 0 {
@@ -48,12 +49,12 @@ func (s *Store) empty(v *victim) (bool, error) {
 	rest := data
 	for _, r := range placed {
 		if err := s.medium.WriteAt(rest[:r.Length], r.Offset); err != nil {
-			return false, s.journal.fail(err)
+			return false, s.journal.Fail(err)
 		}
 		rest = rest[r.Length:]
 	}
 	if err := s.medium.Fence(); err != nil {
-		return false, s.journal.fail(err)
+		return false, s.journal.Fail(err)
 	}
 	const stepsPerRecord = 128
 	for moves := planMoves(all, data, placed); len(moves) > 0; {
@@ -88,12 +89,12 @@ func (s *Store) holdUsers(v *victim) bool {
 	for _, u := range v.users {
 		for piece := range u.remains() {
 			left = append(left, piece)
-			s.zones.hold(piece.extent.run()) // a run may reach into the next zone
+			s.zones.Hold(piece.extent.run()) // a run may reach into the next zone
 		}
 		w.pause(1)
 	}
 	v.users = left
-	return int64(len(left)) >= s.zones.all[v.zone].extents
+	return int64(len(left)) >= s.zones.Usage(v.Zone).Extents
 }
 
 func (s *Store) releaseUsers(v *victim) {
@@ -101,7 +102,7 @@ func (s *Store) releaseUsers(v *victim) {
 	defer s.mu.Unlock()
 	w := walk{store: s}
 	for _, u := range v.users {
-		s.zones.release(u.extent.run())
+		s.zones.Release(u.extent.run())
 		w.pause(1)
 	}
 }
@@ -128,22 +129,16 @@ func (s *Store) gather(v *victim) (data []byte, all []stretch, sound bool) {
 func (s *Store) placeMoved(bytes int64) (placed []Range, ok bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	spare := s.spareZones(vital, 0)
-	if s.zones.needed(max(0, bytes-s.zones.cursors[classMoved].Length)) > max(spare, 0) {
-		return nil, false
+	if placed, ok = s.zones.TakeMoved(bytes, s.spareZones(vital, 0)); ok {
+		s.counters.CompactedBytes += uint64(bytes)
 	}
-	s.counters.CompactedBytes += uint64(bytes)
-	for bytes > 0 {
-		r := s.zones.takeMoved(bytes)
-		placed, bytes = append(placed, r), bytes-r.Length
-	}
-	return placed, true
+	return placed, ok
 }
 
 // move gives a user its new extents: two if the end of a zone cut its stretch.
 type move struct {
 	user user
-	to   [2]item[extent]
+	to   [2]btree.Item[extent]
 }
 
 // planMoves makes a run of each stretch, whose bytes lie back to back in data
@@ -151,22 +146,22 @@ type move struct {
 func planMoves(all []stretch, data []byte, placed []Range) (moves []move) {
 	var rest Range
 	for _, st := range all {
-		var runs [2]item[extent] // keyed by their place in the old run
+		var runs [2]btree.Item[extent] // keyed by their place in the old run
 		for i, done := 0, uint32(0); done < st.extent.length; i++ {
 			if rest.Length == 0 {
 				rest, placed = placed[0], placed[1:]
 			}
 			length := uint32(min(int64(st.extent.length-done), rest.Length))
-			runs[i].key = int64(st.extent.skip + done)
-			runs[i].value = extent{address: rest.Offset, runBytes: length, sum: vfs.Sum(data[:length]), length: length}
+			runs[i].Key = int64(st.extent.skip + done)
+			runs[i].Value = extent{address: rest.Offset, runBytes: length, sum: vfs.Sum(data[:length]), length: length}
 			data, done = data[length:], done+length
 			rest = span(rest.Offset+int64(length), rest.Length-int64(length))
 		}
 		for _, u := range st.users {
 			m := move{user: u}
 			for i, run := range runs {
-				offset := u.offset - int64(u.extent.skip) + run.key
-				m.to[i].key, m.to[i].value = run.value.within(offset, u.offset, u.end())
+				offset := u.offset - int64(u.extent.skip) + run.Key
+				m.to[i].Key, m.to[i].Value = run.Value.within(offset, u.offset, u.end())
 			}
 			moves = append(moves, m)
 		}
@@ -185,7 +180,7 @@ func (t *txn) move(m *move) (done bool) {
 		return true
 	}
 	for _, to := range m.to {
-		if offset, e := to.value.within(to.key, piece.offset, piece.end()); e.length > 0 {
+		if offset, e := to.Value.within(to.Key, piece.offset, piece.end()); e.length > 0 {
 			t.emit(&op{kind: opMap, ino: piece.inode.ino, offset: offset, extent: e})
 		}
 	}

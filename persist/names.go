@@ -52,7 +52,7 @@ func (e Export) ReadDir(who vfs.Cred, dir vfs.Handle, cookie uint64, limit int) 
 		}
 		limit = min(max(limit, 1), maxPageEntries)
 		entries := make([]vfs.DirEntry, 0, min(limit, len(n.dir.cookies)))
-		for at, entry := range n.dir.entries.from(int64(min(cookie, math.MaxInt64))) {
+		for at, entry := range n.dir.entries.From(int64(min(cookie, math.MaxInt64))) {
 			if uint64(at) <= cookie {
 				continue
 			}

@@ -73,7 +73,7 @@ func (f File) readable(offset int64, length int) (*inode, int64, error) {
 func (s *Store) pin(pieces []Piece, n *inode, first, end int64, maxPieces int) ([]Piece, int64) {
 	s.pinning.Lock()
 	defer s.pinning.Unlock()
-	for offset, e := range n.extents.from(first) {
+	for offset, e := range n.extents.From(first) {
 		if offset >= end {
 			break
 		}
@@ -84,7 +84,7 @@ func (s *Store) pin(pieces []Piece, n *inode, first, end int64, maxPieces int) (
 			end = offset
 			break
 		}
-		s.zones.hold(e.run())
+		s.zones.Hold(e.run())
 		pieces = append(pieces, Piece{Offset: offset, Length: e.length, Skip: e.skip, Run: e.run(), Sum: e.sum})
 	}
 	s.counters.ReadBytes += uint64(end - first)
@@ -97,7 +97,7 @@ func (s *Store) unpin(pieces *[]Piece) {
 	s.pinning.Lock()
 	defer s.pinning.Unlock()
 	for _, p := range *pieces {
-		s.zones.release(p.Run)
+		s.zones.Release(p.Run)
 	}
 	*pieces = nil
 }

@@ -29,8 +29,7 @@ func (s *salvage) repair(r *recovery) error {
 	if err := r.secure(); err != nil || len(s.report.Damage) == 0 {
 		return err
 	}
-	// Start a lap on, where no frame of the old journal can pass for a new one.
-	r.lastFrame = span(roundUp(r.twins.Snapshot.Position+2*r.twins.Layout.JournalBytes, blockBytes), 0)
+	r.journal.SkipLap()
 	store := newStore(r, Options{})
 	t := &store.txn
 	t.now = vfs.Time(time.Now().UnixNano())
@@ -44,19 +43,11 @@ func (s *salvage) repair(r *recovery) error {
 	}
 	s.mend(t)
 	t.sweep(&walk{})
-	t.zones.sequence = r.sequence // none of this goes to the journal
+	t.sequence = r.journal.Last() // none of this goes to the journal
 	if err := store.snapshot(); err != nil {
 		return err
 	}
-	// Nothing needs the old journal now, and a disk replaces a bad sector when
-	// it is written.
-	zeros := make([]byte, blockBytes)
-	for _, offset := range s.badBlocks {
-		if err := r.medium.WriteAt(zeros, journalStart+offset); err != nil {
-			return err
-		}
-	}
-	return r.medium.Fence()
+	return r.journal.RewriteBadBlocks()
 }
 
 func (s *salvage) mend(t *txn) {
@@ -76,8 +67,8 @@ func (s *salvage) mend(t *txn) {
 		if n.dir == nil {
 			continue
 		}
-		entries := n.dir.entries.clone()
-		for _, entry := range entries.all() {
+		entries := n.dir.entries.Clone()
+		for _, entry := range entries.All() {
 			if s.problems[entry.child] != "" {
 				oldNames[entry.child] = entry.name
 				t.emit(&op{kind: opUnlink, ino: n.ino, name: entry.name})

@@ -4,6 +4,9 @@ import (
 	"slices"
 	"strings"
 	"syscall"
+
+	"github.com/crfs/crfs/internal/store/btree"
+	"github.com/crfs/crfs/internal/store/zones"
 )
 
 // replica is a copy of a tree that is not yet part of the state. Nothing leads
@@ -13,7 +16,7 @@ type replica struct {
 	op      op       // the clone that it is for
 	members *members // if it is to be sealed
 
-	copies list[*inode]
+	copies btree.Map[*inode]
 	count  uint64
 	linked map[*inode]*inode // the copies of files that have several names
 
@@ -22,12 +25,12 @@ type replica struct {
 	// What it will add to the state's totals.
 	metadataBytes, usedBytes, extents int64
 	sources                           map[string]int64
-	zones                             *zones
-	shares                            map[int]share
+	zones                             *zones.Allocator
+	shares                            map[int]zones.Usage
 }
 
-func newReplica(o op, z *zones) *replica {
-	return &replica{op: o, linked: map[*inode]*inode{}, sources: map[string]int64{}, zones: z, shares: map[int]share{}}
+func newReplica(o op, z *zones.Allocator) *replica {
+	return &replica{op: o, linked: map[*inode]*inode{}, sources: map[string]int64{}, zones: z, shares: map[int]zones.Usage{}}
 }
 
 // build gives up once the replica is past roomBytes of metadata.
@@ -54,7 +57,7 @@ func (r *replica) build(w *walk, top *inode, roomBytes int64) error {
 func (r *replica) copy(source *inode) *inode {
 	n := &inode{
 		export: source.export, generation: r.op.generation, kind: source.kind, major: source.major, minor: source.minor,
-		attrs: source.attrs, extents: source.extents.clone(), xattrs: source.xattrs, usedBytes: source.usedBytes,
+		attrs: source.attrs, extents: source.extents.Clone(), xattrs: source.xattrs, usedBytes: source.usedBytes,
 	}
 	n.ctime, n.flags = r.op.time, n.flags|flagCloned
 	if owner := &r.op.attrs; r.op.privileged == 0 {
@@ -80,7 +83,7 @@ func (r *replica) copy(source *inode) *inode {
 	if source.links > 1 {
 		r.linked[source] = n
 	}
-	r.copies.set(int64(r.count), n)
+	r.copies.Set(int64(r.count), n)
 	r.count++
 	r.metadataBytes += n.furnish()
 	r.usedBytes += n.usedBytes
@@ -88,17 +91,13 @@ func (r *replica) copy(source *inode) *inode {
 }
 
 func (r *replica) countExtents(w *walk, n *inode) error {
-	for _, l := range n.extents.leaves {
-		for _, it := range l.items {
-			first, last := r.zones.touched(it.value.run())
-			for i := first; i <= last; i++ {
-				sh := r.shares[i]
-				r.shares[i] = share{sh.bytes + overlap(it.value.used(), r.zones.bounds(i)).Length, sh.extents + 1}
-			}
+	for _, l := range n.extents.Leaves() {
+		for _, it := range l.Items {
+			r.zones.Tally(r.shares, it.Value.run(), it.Value.used())
 		}
-		r.extents += int64(len(l.items))
-		r.metadataBytes += int64(len(l.items)) * extentCost
-		if err := w.advance(len(l.items)); err != nil {
+		r.extents += int64(len(l.Items))
+		r.metadataBytes += int64(len(l.Items)) * extentCost
+		if err := w.advance(len(l.Items)); err != nil {
 			return err
 		}
 	}
@@ -109,7 +108,7 @@ func (r *replica) countExtents(w *walk, n *inode) error {
 // nobody looks.
 func (st *state) number(w *walk, r *replica, first uint64) error {
 	r.first = first
-	for i, n := range r.copies.all() {
+	for i, n := range r.copies.All() {
 		n.ino = first + uint64(i)
 		st.inodes[n.ino] = n
 		st.unadopted++
@@ -131,7 +130,5 @@ func (st *state) adopt(r *replica, into *export) {
 	for source, files := range r.sources {
 		st.sources[source] += files
 	}
-	for i, sh := range r.shares {
-		st.zones.add(i, sh, true)
-	}
+	st.zones.CountShared(r.shares)
 }

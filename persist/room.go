@@ -28,7 +28,7 @@ const readerPatience, readerPoll = time.Second, 2 * time.Millisecond
 // shortage is a refusal that more room would lift.
 type shortage struct {
 	refusal error
-	gained  int64 // zones.gained at the time, if zones are what is short
+	gained  int64 // zones.Gained() at the time, if zones are what is short
 }
 
 func (e *shortage) Error() string { return e.refusal.Error() }
@@ -45,17 +45,17 @@ var (
 	errOverQuota  = fmt.Errorf("the export's quota is spent: %w", syscall.EDQUOT)
 )
 
-func (s *Store) full() error { return &shortage{errFull, s.zones.gained} }
+func (s *Store) full() error { return &shortage{errFull, s.zones.Gained()} }
 
 // snapshotNeeds returns how many zones hold a snapshot once the metadata has grown.
 func (s *Store) snapshotNeeds(growthBytes int64) int {
-	return s.zones.needed(s.metadataBytes + growthBytes + blockBytes)
+	return s.zones.Needed(s.metadataBytes + growthBytes + blockBytes)
 }
 
 func (s *Store) keptZones(u urgency) int {
 	switch u {
 	case ordinary:
-		return compactionZones + max(2, len(s.zones.all)/128)
+		return compactionZones + max(2, s.zones.Len()/128)
 	case tidying:
 		return compactionZones
 	}
@@ -66,14 +66,12 @@ func (s *Store) keptZones(u urgency) int {
 // fit beside the last, and the one after that beside the next. A crash undoes
 // the one under way, and then the last does not return its zones.
 func (s *Store) spareZones(u urgency, growthBytes int64) int {
-	if len(s.zones.idle) > 0 {
-		s.zones.reclaim(s.journal.durable.Load())
-	}
+	s.zones.Reclaim(s.journal.Durable())
 	needs, newest, returning := s.snapshotNeeds(growthBytes), len(s.snapshotZones), 0
 	if s.nextSnapshotZones > 0 {
 		newest, returning = s.nextSnapshotZones, newest
 	}
-	return s.zones.freeCount - max(0, needs-newest) - max(0, needs-returning) - s.keptZones(u)
+	return s.zones.FreeCount() - max(0, needs-newest) - max(0, needs-returning) - s.keptZones(u)
 }
 
 // mayGrow reports whether the metadata may grow.
@@ -97,8 +95,8 @@ func (e *export) mayGrow(bytes int64) error {
 // capacity counts as free whatever compaction could recover.
 func (s *Store) capacity() (totalBytes, freeBytes int64) {
 	z := &s.zones
-	totalBytes = int64(len(z.all)-s.keptZones(ordinary)-2) * z.zoneBytes
-	return totalBytes, max(0, totalBytes-z.liveBytes-2*int64(s.snapshotNeeds(0)-1)*z.zoneBytes)
+	totalBytes = int64(z.Len()-s.keptZones(ordinary)-2) * z.ZoneBytes()
+	return totalBytes, max(0, totalBytes-z.LiveBytes()-2*int64(s.snapshotNeeds(0)-1)*z.ZoneBytes())
 }
 
 // change is mutate for a change that may need room.
@@ -164,14 +162,14 @@ func (s *Store) retry(attempt func() (result, error)) (result, error) {
 	}
 }
 
-// makeRoom tries ever costlier ways to get zones.gained past a mark.
+// makeRoom tries ever costlier ways to get zones.Gained() past a mark.
 func (s *Store) makeRoom(mark int64) (bool, error) {
 	gained := func() bool {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		s.sweep(&walk{store: s})
-		s.zones.reclaim(s.journal.durable.Load())
-		return s.zones.gained > mark
+		s.zones.Reclaim(s.journal.Durable())
+		return s.zones.Gained() > mark
 	}
 	if err := s.Sync(); err != nil || gained() {
 		return true, err
@@ -190,20 +188,10 @@ func (s *Store) makeRoom(mark int64) (bool, error) {
 	return true, nil
 }
 
-// awaitsReaders reports whether an emptied zone is kept only by transfers under
-// way. One that it gives up on, such as an idle lease's, delays nobody again.
 func (s *Store) awaitsReaders(giveUp bool) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	z := &s.zones
-	for i := range z.all {
-		if zn := &z.all[i]; zn.extents == 0 && zn.holds > 0 && zn.freedAt != 0 && !zn.outwaited && !z.hasCursor(i) {
-			if zn.outwaited = giveUp; !giveUp {
-				return true
-			}
-		}
-	}
-	return false
+	return s.zones.AwaitsReaders(giveUp)
 }
 
 // loosen gives up what is held only in hope: the zones that cursors are in,
@@ -211,9 +199,7 @@ func (s *Store) awaitsReaders(giveUp bool) bool {
 func (s *Store) loosen() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for c := range classMoved {
-		s.zones.closeCursor(c)
-	}
+	s.zones.CloseCursors()
 	if len(s.snapshotZones) > s.snapshotNeeds(0) {
 		if s.startSnapshot(); s.snapshotting {
 			s.snapshotEnded.Wait()

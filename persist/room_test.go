@@ -138,14 +138,16 @@ func TestAWriteWaitsBrieflyForSpaceThatOnlyAReaderKeeps(t *testing.T) {
 // Two free zones that are apart hold the bytes of this write, but not its runs.
 func TestWriteThatAlmostFitsIsRefused(t *testing.T) {
 	b := newBench(t, sim.Pmem, 8<<20)
-	zoneBytes, f := int(b.store.zones.zoneBytes), b.create("file")
+	zoneBytes, f := int(b.store.zones.ZoneBytes()), b.create("file")
 	var spaces []*Space
 	for space, err := b.store.Reserve(zoneBytes); err == nil; space, err = b.store.Reserve(zoneBytes) {
 		spaces = append(spaces, space)
 	}
 	b.store.mu.Lock()
-	kept := b.store.zones.freeCount
-	b.store.zones.claim(b.store.zones.findFree(kept), kept)
+	kept := b.store.zones.FreeCount()
+	for range kept {
+		b.store.zones.TakeZone()
+	}
 	b.store.mu.Unlock()
 	for i := range kept + 2 {
 		spaces[2*i].Release()

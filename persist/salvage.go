@@ -11,7 +11,6 @@ type salvage struct {
 	problems   map[*inode]string // the first of each file
 	badExtents map[*inode][]Range
 	lostNames  []lostName
-	badBlocks  []int64 // of the journal, as offsets in its ring
 
 	inJournal    bool
 	lostMetadata bool
@@ -102,7 +101,7 @@ func clearWay(st *state, parent *inode, o *op) {
 		_ = st.unlink(child.dir.parent, child.dir.name) // it is there
 	}
 	_ = st.unlink(parent, o.name) // it may not be there
-	if before, _ := parent.dir.entries.floor(o.cookie); before.key == o.cookie {
+	if before, _ := parent.dir.entries.Floor(o.cookie); before.Key == o.cookie {
 		o.cookie = parent.dir.nextCookie()
 	}
 }

@@ -4,6 +4,8 @@ import (
 	"errors"
 	"time"
 
+	"github.com/crfs/crfs/internal/store/btree"
+	"github.com/crfs/crfs/internal/store/journal"
 	"github.com/crfs/crfs/internal/store/medium"
 )
 
@@ -26,12 +28,12 @@ type capture struct {
 
 // encodedOps grows without ever copying what it holds.
 type encodedOps struct {
-	list[[]byte]
+	btree.Map[[]byte]
 	count int64
 }
 
 func (e *encodedOps) add(o *op) {
-	e.set(e.count, o.appendTo(nil))
+	e.Set(e.count, o.appendTo(nil))
 	e.count++
 }
 
@@ -67,7 +69,7 @@ func (s *Store) startSnapshot() {
 	s.busy.Go(func() {
 		began := time.Now()
 		if err := s.snapshot(); err != nil {
-			s.log.Error("snapshot failed", "error", s.journal.fail(err))
+			s.log.Error("snapshot failed", "error", s.journal.Fail(err))
 		}
 		s.mu.Lock()
 		defer s.mu.Unlock()
@@ -92,7 +94,7 @@ func (s *Store) snapshot() error {
 		return err
 	}
 	// The snapshot may point to data that only the commit of its record fences.
-	if err := s.journal.commit(w.root.Sequence); err != nil {
+	if err := s.journal.SyncTo(w.root.Sequence); err != nil {
 		return err
 	}
 	if err := s.medium.Fence(); err != nil {
@@ -104,13 +106,13 @@ func (s *Store) snapshot() error {
 	if err := writeSuperblocks(s.medium, sb.encode(), 0, 1); err != nil {
 		return err
 	}
-	s.journal.trim(w.root.Position)
+	s.journal.Trim(w.root.Position)
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	used := s.zones.needed(w.root.Blocks * snapshotBlockBytes)
+	used := s.zones.Needed(w.root.Blocks * snapshotBlockBytes)
 	for _, r := range append(s.snapshotZones, w.zones[used:]...) {
-		s.zones.release(r)
+		s.zones.Release(r)
 	}
 	s.snapshotZones, s.nextSnapshotZones = w.zones[:used], 0
 	s.counters.Snapshots++
@@ -119,19 +121,19 @@ func (s *Store) snapshot() error {
 
 // beginSnapshot fixes the moment that the snapshot shows, and takes its zones.
 func (s *Store) beginSnapshot() (*snapshotWriter, [][]byte, error) {
-	w := &snapshotWriter{medium: s.medium, salt: s.super.Salt, block: make([]byte, frameHeaderBytes, 2*snapshotBlockBytes)}
+	w := &snapshotWriter{medium: s.medium, salt: s.super.Salt, block: make([]byte, journal.HeaderBytes, 2*snapshotBlockBytes)}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.sweep(&walk{store: s})
-	s.zones.reclaim(s.journal.durable.Load())
-	for range min(s.snapshotNeeds(0), s.zones.freeCount) {
-		w.zones = append(w.zones, s.zones.claim(s.zones.findFree(1), 1))
+	s.zones.Reclaim(s.journal.Durable())
+	for range min(s.snapshotNeeds(0), s.zones.FreeCount()) {
+		w.zones = append(w.zones, s.zones.TakeZone())
 	}
 	if len(w.zones) == 0 {
 		return nil, nil, errSnapshotRoom
 	}
 	s.nextSnapshotZones = len(w.zones)
-	w.root = snapshotRoot{ID: random(), Address: w.zones[0].Offset, Sequence: s.zones.sequence, Position: s.journal.position()}
+	w.root = snapshotRoot{ID: random(), Address: w.zones[0].Offset, Sequence: s.sequence, Position: s.journal.Head()}
 	s.capture = capture{number: s.capture.number + 1, active: true, nextIno: s.nextIno, awaited: map[*session]bool{}}
 
 	// Losing the exports' names would cost the most, so they go at both ends.
@@ -170,7 +172,7 @@ func (s *Store) writeInodes(w *snapshotWriter) {
 		clear(batch)
 	})
 	for i := range directories {
-		for cookie, entry := range directories[i].dir.entries.all() {
+		for cookie, entry := range directories[i].dir.entries.All() {
 			w.add(&op{kind: opLink, ino: directories[i].ino, name: entry.name, cookie: cookie, other: entry.child.ino})
 		}
 	}
@@ -192,7 +194,7 @@ func (s *Store) writeSessions(w *snapshotWriter) {
 	*c = capture{number: c.number}
 	s.mu.Unlock()
 	for _, table := range tables {
-		for _, encoded := range table.all() {
+		for _, encoded := range table.All() {
 			w.addEncoded(encoded)
 		}
 	}
@@ -219,7 +221,7 @@ func (w *snapshotWriter) addInode(n *inode) {
 		w.add(&op{kind: opSetXattr, ino: n.ino, name: x.name, value: x.value})
 	}
 	o := op{kind: opMap, ino: n.ino}
-	for o.offset, o.extent = range n.extents.all() {
+	for o.offset, o.extent = range n.extents.All() {
 		w.add(&o)
 	}
 }
@@ -232,7 +234,7 @@ func (w *snapshotWriter) extend(block []byte) {
 	if len(block) > snapshotBlockBytes {
 		overflow := block[len(w.block):]
 		w.flush()
-		block = append(w.block[:frameHeaderBytes], overflow...)
+		block = append(w.block[:journal.HeaderBytes], overflow...)
 	}
 	w.block = block
 }
@@ -248,7 +250,7 @@ func (w *snapshotWriter) flush() {
 		return
 	}
 	next := w.zones[min(at+1, len(w.zones)-1)].Offset
-	finishFrame(w.block, w.salt, snapshotFrame, frameHeader{position: w.root.Blocks, sequence: w.root.ID, link: next})
+	journal.FinishFrame(w.block, w.salt, journal.SnapshotFrame, journal.Header{Position: w.root.Blocks, Sequence: w.root.ID, Link: next})
 	w.err = w.medium.WriteAt(w.block, w.zones[at].Offset+done%zoneBytes)
 	w.root.Blocks++
 }
@@ -260,22 +262,22 @@ func (w *snapshotWriter) finish() error {
 
 func (r *recovery) loadSnapshot() error {
 	root, z := r.twins.Snapshot, &r.state.zones
-	perZone := z.zoneBytes / snapshotBlockBytes
+	perZone := z.ZoneBytes() / snapshotBlockBytes
 	var current Range
 	next := root.Address
 	for block := range root.Blocks {
 		if block%perZone == 0 {
 			if current, next = r.findSnapshotZone(next, block), 0; current.Length > 0 {
-				z.hold(current)
+				z.Hold(current)
 				r.snapshotZones = append(r.snapshotZones, current)
 			}
 		}
 		err := errUnreadable
 		if current.Length > 0 {
-			var h frameHeader
+			var h journal.Header
 			var payload []byte
 			if h, payload, err = r.readSnapshotBlock(current.Offset+block%perZone*snapshotBlockBytes, block); err == nil {
-				next, err = h.link, r.applyAll(payload)
+				next, err = h.Link, r.applyAll(payload)
 			}
 		}
 		if err != nil {
@@ -284,7 +286,6 @@ func (r *recovery) loadSnapshot() error {
 			}
 		}
 	}
-	r.window = r.window[:0]
 	if r.salvage != nil {
 		r.salvage.inJournal = true
 	}
@@ -295,27 +296,27 @@ func (r *recovery) loadSnapshot() error {
 // address, the one that begins with the given block.
 func (r *recovery) findSnapshotZone(address, block int64) Range {
 	z := &r.state.zones
-	if zone := span(address, z.zoneBytes); z.covers(zone) && zone == z.bounds(z.index(address)) {
+	if zone := span(address, z.ZoneBytes()); z.Covers(zone) && (address-z.Bounds(0).Offset)%zone.Length == 0 {
 		return zone
 	}
-	for i := range z.all {
-		if _, _, err := r.readSnapshotBlock(z.bounds(i).Offset, block); err == nil {
-			return z.bounds(i)
+	for i := range z.Len() {
+		if _, _, err := r.readSnapshotBlock(z.Bounds(i).Offset, block); err == nil {
+			return z.Bounds(i)
 		}
 	}
 	return Range{}
 }
 
-func (r *recovery) readSnapshotBlock(address, block int64) (frameHeader, []byte, error) {
+func (r *recovery) readSnapshotBlock(address, block int64) (journal.Header, []byte, error) {
 	if r.window == nil {
 		r.window = make([]byte, blockBytes)
 	}
 	if err := r.read(r.window[:blockBytes], address); err != nil {
-		return frameHeader{}, nil, err
+		return journal.Header{}, nil, err
 	}
-	h := peekFrame(r.window)
-	length := roundUp(frameHeaderBytes+h.length, blockBytes)
-	if h.sequence != r.twins.Snapshot.ID || h.position != block || length > snapshotBlockBytes {
+	h := journal.PeekFrame(r.window)
+	length := medium.RoundUp(journal.HeaderBytes+h.Length, blockBytes)
+	if h.Sequence != r.twins.Snapshot.ID || h.Position != block || length > snapshotBlockBytes {
 		return h, nil, errUnreadable
 	}
 	if length > int64(len(r.window)) {
@@ -324,7 +325,7 @@ func (r *recovery) readSnapshotBlock(address, block int64) (frameHeader, []byte,
 	if err := r.read(r.window[:length], address); err != nil {
 		return h, nil, err
 	}
-	if h, payload, ok := decodeFrame(r.window[:length], r.twins.Salt, snapshotFrame); ok {
+	if h, payload, ok := journal.DecodeFrame(r.window[:length], r.twins.Salt, journal.SnapshotFrame); ok {
 		return h, payload, nil
 	}
 	return h, nil, errUnreadable

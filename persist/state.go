@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"syscall"
 
+	"github.com/crfs/crfs/internal/store/btree"
+	"github.com/crfs/crfs/internal/store/zones"
 	"github.com/crfs/crfs/internal/vfs"
 )
 
@@ -29,11 +31,12 @@ type state struct {
 	sessions map[SessionID]*session
 	seals    map[*inode]seal
 	sources  map[string]int64 // how many evicted files read from each
-	zones    zones
+	zones    zones.Allocator
+	sequence uint64 // of the record being applied
 
-	unadopted int              // inodes of a replica, which are numbered from nextIno up
-	discarded [][]leaf[extent] // for sweep
-	ending    []*session       // that have ended, and whose opens are for sweep
+	unadopted int                    // inodes of a replica, which are numbered from nextIno up
+	discarded [][]btree.Leaf[extent] // for sweep
+	ending    []*session             // that have ended, and whose opens are for sweep
 
 	epoch    uint32
 	nextIno  uint64 // numbers are never reused
@@ -69,7 +72,7 @@ func newState(l layout) *state {
 		sessions: map[SessionID]*session{},
 		seals:    map[*inode]seal{},
 		sources:  map[string]int64{},
-		zones:    newZones(l),
+		zones:    zones.New(l.zoneStart(), l.ZoneBytes, l.zoneCount()),
 		nextIno:  1,
 	}
 }

@@ -16,12 +16,13 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/crfs/crfs/internal/store/btree"
 	"github.com/crfs/crfs/internal/store/medium/sim"
 	"github.com/crfs/crfs/internal/testenv"
 	"github.com/crfs/crfs/internal/vfs"
 )
 
-const testStepItems, treeFiles, hugeExtents = 8, 200, 40 * leafItems
+const testStepItems, treeFiles, hugeExtents = 8, 200, 40 * btree.LeafItems
 
 // inSteps makes long work take small steps, and runs between after each. What
 // between itself does is not interrupted.
@@ -59,10 +60,10 @@ func (b *bench) plant(path string) vfs.Handle {
 
 func (b *bench) putHuge(path string) {
 	f := b.create(path)
-	batch := vfs.Batch{Data: make([]byte, leafItems)}
-	for first := 0; first < hugeExtents; first += leafItems {
+	batch := vfs.Batch{Data: make([]byte, btree.LeafItems)}
+	for first := 0; first < hugeExtents; first += btree.LeafItems {
 		batch.Runs = batch.Runs[:0]
-		for i := range leafItems {
+		for i := range btree.LeafItems {
 			batch.Runs = append(batch.Runs, vfs.Run{Offset: int64(first + i), Length: 1, Sum: vfs.Sum([]byte{0})})
 		}
 		ok(b.t, errorOf(f.Write(batch)))
@@ -92,7 +93,7 @@ func (s *Store) audit() error {
 	for _, n := range s.inodes {
 		again := &inode{kind: n.kind, export: want.export(n.export.id)}
 		want.metadataBytes += again.furnish()
-		for _, e := range n.extents.all() {
+		for _, e := range n.extents.All() {
 			want.count(again, e, +1)
 		}
 		for _, x := range n.xattrs {
@@ -108,12 +109,12 @@ func (s *Store) audit() error {
 		}
 	}
 	totals := func(st *state) string {
-		text := fmt.Sprint(st.metadataBytes, st.extents, st.unadopted, st.zones.liveBytes, st.sources)
+		text := fmt.Sprint(st.metadataBytes, st.extents, st.unadopted, st.zones.LiveBytes(), st.sources)
 		for _, id := range slices.Sorted(maps.Keys(st.exports)) {
 			text += fmt.Sprint(" ", st.exports[id].usedBytes)
 		}
-		for _, zn := range st.zones.all {
-			text += fmt.Sprint(" ", zn.extents, zn.liveBytes)
+		for i := range st.zones.Len() {
+			text += fmt.Sprint(" ", st.zones.Usage(i))
 		}
 		return text
 	}
@@ -140,7 +141,7 @@ func (b *bench) replays() {
 }
 
 func TestOthersAreServedInTheMiddleOfBigOperations(t *testing.T) {
-	const treeSteps, hugeSteps = treeFiles / testStepItems, hugeExtents/leafItems - 2
+	const treeSteps, hugeSteps = treeFiles / testStepItems, hugeExtents/btree.LeafItems - 2
 	clone := func(from string, sealed bool) func(*bench) error {
 		return func(b *bench) error { return errorOf(b.Clone(root, b.at(from), b.Root(), "copy", sealed)) }
 	}

@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/crfs/crfs/internal/store/journal"
 	"github.com/crfs/crfs/internal/store/medium"
 	"github.com/crfs/crfs/internal/vfs"
 )
@@ -30,7 +31,7 @@ type Store struct {
 	medium   medium.Medium
 	mapped   []byte
 	super    superblock // as it was at Open
-	journal  *journal
+	journal  *journal.Journal
 	log      *slog.Logger
 	budget   int64
 	verifier uint64
@@ -92,10 +93,9 @@ func newStore(r *recovery, options Options) *Store {
 		state: r.state, snapshotZones: r.snapshotZones, inGrace: len(r.state.sessions) > 0,
 		local: session{opens: map[uint64]*open{}}, recalls: map[*inode]recall{},
 	}
-	s.journal = newJournal(s.medium, &s.super, r.lastFrame.End(), r.sequence)
+	s.journal, s.sequence = r.journal.Resume(), r.journal.Last()
 	s.txn.Store, s.snapshotEnded.L = s, &s.mu
-	s.zones.sequence = r.sequence
-	s.zones.open(frameAlign(s.medium))
+	s.zones.Open(journal.Align(s.medium))
 	return s
 }
 
@@ -128,7 +128,7 @@ func (s *Store) tend() {
 			return
 		case <-ticker.C:
 		}
-		err := s.journal.settle()
+		err := s.journal.SyncMark()
 		if err == nil && s.fragmented() {
 			_, err = s.compact()
 		}
@@ -148,7 +148,7 @@ func (s *Store) Close() error {
 	if !s.quiesce() {
 		return nil
 	}
-	return s.journal.settle()
+	return s.journal.SyncMark()
 }
 
 // quiesce refuses new work and waits for the old. It reports whether the store
@@ -175,10 +175,10 @@ func (s *Store) enter() error {
 }
 
 // Sync makes every unstable change durable.
-func (s *Store) Sync() error { return s.journal.sync() }
+func (s *Store) Sync() error { return s.journal.Sync() }
 
 // Err returns the failure of the medium that has ended all changes, if any.
-func (s *Store) Err() error { return s.journal.failure() }
+func (s *Store) Err() error { return s.journal.Err() }
 
 // Medium returns what the store lives on.
 func (s *Store) Medium() medium.Medium { return s.medium }
@@ -195,10 +195,10 @@ func (s *Store) Verifier() uint64 { return s.verifier }
 func (s *Store) InUse() []Range {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	ranges := []Range{span(medium.LabelBytes, s.zones.start-medium.LabelBytes)}
-	for i := range s.zones.all {
-		switch last, zone := &ranges[len(ranges)-1], s.zones.bounds(i); {
-		case s.zones.isFree(i):
+	ranges := []Range{span(medium.LabelBytes, s.zones.Bounds(0).Offset-medium.LabelBytes)}
+	for i := range s.zones.Len() {
+		switch last, zone := &ranges[len(ranges)-1], s.zones.Bounds(i); {
+		case s.zones.IsFree(i):
 		case last.End() == zone.Offset:
 			last.Length += zone.Length
 		default:

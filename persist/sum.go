@@ -48,7 +48,7 @@ type combiner struct {
 }
 
 func (c *combiner) addExtents(f File, n *inode) error {
-	for offset, e := range n.extents.all() {
+	for offset, e := range n.extents.All() {
 		c.addZeros(offset)
 		if e.whole() {
 			c.sum = c.shifted(c.sum, int64(e.length)) ^ e.sum

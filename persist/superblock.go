@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"math/bits"
 
+	"github.com/crfs/crfs/internal/store/journal"
 	"github.com/crfs/crfs/internal/store/medium"
 	"github.com/crfs/crfs/internal/vfs"
 )
@@ -83,6 +84,10 @@ type snapshotRoot struct {
 	Position int64  // in the journal, at or before the next record
 }
 
+func (sb *superblock) ring(m medium.Medium) journal.Ring {
+	return journal.Ring{Medium: m, Offset: journalStart, SizeBytes: sb.Layout.JournalBytes, MarkOffset: markOffset, Salt: sb.Salt}
+}
+
 func (sb *superblock) encode() []byte {
 	block := make([]byte, blockBytes)
 	if _, err := binary.Encode(block, binary.LittleEndian, sb); err != nil {
@@ -108,7 +113,7 @@ func decodeSuperblock(block []byte) (superblock, error) {
 	}
 	root := sb.Snapshot
 	if sb.Layout.check() != nil || root.Blocks < 0 || root.Blocks > sb.Layout.SizeBytes/snapshotBlockBytes ||
-		root.Position < 0 || root.Position > maxNumber || root.Position%lineBytes != 0 {
+		root.Position < 0 || root.Position > maxNumber || root.Position%journal.LineBytes != 0 {
 		return sb, errMalformed
 	}
 	return sb, nil
@@ -209,7 +214,7 @@ func isBlank(m medium.Medium) (bool, error) {
 	}
 	buffer := make([]byte, endBytes)
 	for _, r := range ranges {
-		if r = overlap(r, span(0, size)); r.Length == 0 {
+		if r = medium.Overlap(r, span(0, size)); r.Length == 0 {
 			continue
 		}
 		if err := m.ReadAt(buffer[:r.Length], r.Offset); err != nil {

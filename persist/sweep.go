@@ -1,16 +1,20 @@
 package persist
 
-import "slices"
+import (
+	"slices"
+
+	"github.com/crfs/crfs/internal/store/btree"
+)
 
 // discard takes whole leaves of extents, which n has just lost, out of the
 // totals. A huge file has too many for one hold of the lock, so their space
 // stays in use until a sweep.
-func (st *state) discard(n *inode, lost []leaf[extent]) {
+func (st *state) discard(n *inode, lost []btree.Leaf[extent]) {
 	if len(lost) == 0 {
 		return
 	}
 	var bytes int64
-	if kept := n.extents.leaves; len(kept) < len(lost) {
+	if kept := n.extents.Leaves(); len(kept) < len(lost) {
 		bytes = n.usedBytes - bytesOf(kept)
 	} else {
 		bytes = bytesOf(lost)
@@ -20,10 +24,10 @@ func (st *state) discard(n *inode, lost []leaf[extent]) {
 	st.discarded = append(st.discarded, lost)
 }
 
-func bytesOf(leaves []leaf[extent]) (bytes int64) {
+func bytesOf(leaves []btree.Leaf[extent]) (bytes int64) {
 	for _, l := range leaves {
-		for i := range l.items {
-			bytes += int64(l.items[i].value.length)
+		for i := range l.Items {
+			bytes += int64(l.Items[i].Value.length)
 		}
 	}
 	return bytes
@@ -51,10 +55,10 @@ func (st *state) freeLeaf() int {
 	if st.discarded[last] = leaves[1:]; len(leaves) == 1 {
 		st.discarded[last], st.discarded = nil, st.discarded[:last]
 	}
-	for _, it := range leaves[0].items {
-		st.countSpace(it.value, -1, false)
+	for _, it := range leaves[0].Items {
+		st.countSpace(it.Value, -1, false)
 	}
-	return len(leaves[0].items)
+	return len(leaves[0].Items)
 }
 
 func (st *state) closeOpens(w *walk, ended *session) {

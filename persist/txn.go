@@ -87,13 +87,13 @@ func (s *Store) mutate(r Request, extraBytes int, change func(*txn) (*inode, err
 	var heavy, halfFull bool
 	var pause time.Duration
 	if len(t.record) > 0 {
-		heavy, halfFull = s.journal.append(t.record, t.unfenced)
+		heavy, halfFull = s.journal.Append(t.record, t.unfenced)
 		s.counters.Records++
 		if s.snapshotting {
-			pause = s.pacer.pause(time.Now(), len(t.record), s.journal.roomBytes())
+			pause = s.pacer.pause(time.Now(), len(t.record), s.journal.RoomBytes())
 		}
 	}
-	sequence := s.zones.sequence
+	sequence := s.sequence
 	halfFull = halfFull && !s.snapshotting
 	if s.unswept() > unswept {
 		s.sweep(&walk{store: s})
@@ -104,13 +104,13 @@ func (s *Store) mutate(r Request, extraBytes int, change func(*txn) (*inode, err
 	// A refusal or a duplicate waits too: its answer may rest on a record that
 	// is not yet durable.
 	if !r.Unstable || heavy {
-		if err := s.journal.commit(sequence); err != nil {
+		if err := s.journal.SyncTo(sequence); err != nil {
 			return result{}, err
 		}
 	}
 	if halfFull {
 		s.mu.Lock()
-		if s.journal.halfFull() {
+		if s.journal.HalfFull() {
 			s.startSnapshot()
 		}
 		s.mu.Unlock()
@@ -121,7 +121,7 @@ func (s *Store) mutate(r Request, extraBytes int, change func(*txn) (*inode, err
 
 func (s *Store) awaitJournalRoom(recordBytes int) error {
 	for !s.closed {
-		if fits, err := s.journal.hasRoom(recordBytes); fits || err != nil {
+		if fits, err := s.journal.HasRoom(recordBytes); fits || err != nil {
 			return err
 		}
 		s.counters.JournalStalls++
@@ -191,7 +191,7 @@ func (t *txn) recorded(sl *slot) result {
 // emit applies an op and adds it to the record.
 func (t *txn) emit(o *op) {
 	if len(t.record) == 0 {
-		t.zones.sequence++
+		t.sequence++
 	}
 	if err := t.apply(o); err != nil {
 		panic(fmt.Sprintf("persist: a checked change was refused: %v", err))

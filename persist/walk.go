@@ -87,8 +87,8 @@ func (w *walk) tree(action string, root *inode, object func(visit) error) error 
 		if err := object(v); err != nil || v.child.dir == nil {
 			return err
 		}
-		above, entries := len(w.path), v.child.dir.entries.clone() // which may change in a pause
-		for cookie, entry := range entries.all() {
+		above, entries := len(w.path), v.child.dir.entries.Clone() // which may change in a pause
+		for cookie, entry := range entries.All() {
 			w.path = append(append(w.path[:above], '/'), entry.name...)
 			if err := descend(visit{entry, cookie, v.depth + 1}); err != nil {
 				return err

@@ -418,7 +418,7 @@ func describeStore(s *Store, check func(ino uint64, data []byte) error) (string,
 			text = fmt.Appendf(text, " %q=%x", x.name, vfs.Sum([]byte(x.value)))
 		}
 		if n.dir != nil {
-			for cookie, entry := range n.dir.entries.all() {
+			for cookie, entry := range n.dir.entries.All() {
 				text = fmt.Appendf(text, " %d:%s:%d", cookie, entry.name, entry.child.ino)
 			}
 		}

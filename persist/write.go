@@ -7,6 +7,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/crfs/crfs/internal/store/zones"
 	"github.com/crfs/crfs/internal/sys/offheap"
 	"github.com/crfs/crfs/internal/vfs"
 )
@@ -35,7 +36,7 @@ func (e Export) write(batch vfs.Batch, record func(t *txn, placed []Range) (*ino
 		data := batch.Data
 		for _, r := range placed {
 			if err := s.medium.WriteAt(data[:r.Length], r.Offset); err != nil {
-				return result{}, s.journal.fail(err)
+				return result{}, s.journal.Fail(err)
 			}
 			data = data[r.Length:]
 		}
@@ -51,7 +52,7 @@ func (e Export) publish(runs int, record func(*txn) (*inode, error)) (result, er
 	s := e.store
 	if !e.request.Unstable {
 		if err := s.medium.Fence(); err != nil {
-			return result{}, s.journal.fail(err)
+			return result{}, s.journal.Fail(err)
 		}
 	}
 	return s.mutate(e.request, runs*maxMapOpBytes, func(t *txn) (*inode, error) {
@@ -69,14 +70,14 @@ func (s *Store) place(batch vfs.Batch, placed []Range) ([]Range, error) {
 	if err := s.enter(); err != nil || total == 0 {
 		return nil, err
 	}
-	c, partBytes, growthBytes := classOf(total), z.zoneBytes/8, mapGrowthBytes(batch.Runs)
+	c, partBytes, growthBytes := zones.ClassOf(total), z.ZoneBytes()/8, mapGrowthBytes(batch.Runs)
 	spare := s.spareZones(ordinary, growthBytes)
 	if spare >= 0 {
-		if r, ok := z.take(c, total, spare, partBytes); ok {
+		if r, ok := z.Take(c, total, spare, partBytes); ok {
 			return append(placed, r), nil
 		}
 	}
-	if spare < 0 || total > int64(spare)*z.zoneBytes+z.cursors[c].Length {
+	if spare < 0 || total > z.Available(c, spare) {
 		s.busy.Done()
 		return nil, s.full()
 	}
@@ -85,7 +86,7 @@ func (s *Store) place(batch vfs.Batch, placed []Range) ([]Range, error) {
 		for len(runs) > 0 && (bytes == 0 || bytes+int64(runs[0].Length) <= partBytes) {
 			bytes, runs = bytes+int64(runs[0].Length), runs[1:]
 		}
-		r, ok := z.take(c, bytes, s.spareZones(ordinary, growthBytes), math.MaxInt64)
+		r, ok := z.Take(c, bytes, s.spareZones(ordinary, growthBytes), math.MaxInt64)
 		if !ok {
 			s.finishLocked(placed)
 			return nil, s.full()
@@ -104,7 +105,7 @@ func (s *Store) finish(held ...Range) {
 
 func (s *Store) finishLocked(held []Range) {
 	for _, r := range held {
-		s.zones.release(r)
+		s.zones.Release(r)
 	}
 	s.busy.Done()
 }
@@ -200,10 +201,10 @@ func (s *Store) Reserve(bytes int) (*Space, error) {
 	spare := s.spareZones(ordinary, 0)
 	// The gap that a Space may leave behind is not worth compacting for.
 	maxWaste := int64(math.MaxInt64)
-	if spare < len(s.zones.all)/4 {
-		maxWaste = s.zones.zoneBytes / 8
+	if spare < s.zones.Len()/4 {
+		maxWaste = s.zones.ZoneBytes() / 8
 	}
-	r, ok := s.zones.take(classOf(int64(bytes)), int64(bytes), spare, maxWaste)
+	r, ok := s.zones.Take(zones.ClassOf(int64(bytes)), int64(bytes), spare, maxWaste)
 	if !ok {
 		return nil, errNoRange
 	}
@@ -224,7 +225,7 @@ func (p *Space) Release() {
 	defer p.store.mu.Unlock()
 	if !p.released {
 		p.released = true
-		p.store.zones.release(p.whole)
+		p.store.zones.Release(p.whole)
 	}
 }
 
@@ -247,14 +248,14 @@ func (f File) Commit(space *Space, offset int, runs []vfs.Run, flushed bool) (vf
 
 	var invalid error
 	if err := offheap.Guard(func() { invalid = vfs.Batch{Runs: runs, Data: space.Bytes()[offset:][:length]}.Verify() }); err != nil {
-		return vfs.Attr{}, s.journal.fail(err)
+		return vfs.Attr{}, s.journal.Fail(err)
 	}
 	if invalid != nil {
 		return vfs.Attr{}, invalid
 	}
 	if !flushed || !s.medium.Info().Persistent {
 		if err := s.medium.WriteBack(placed[0].Offset, placed[0].Length); err != nil {
-			return vfs.Attr{}, s.journal.fail(err)
+			return vfs.Attr{}, s.journal.Fail(err)
 		}
 	}
 	res, err := f.view.withRoom(int64(length), func() (result, error) {
@@ -280,6 +281,6 @@ func (p *Space) borrow(part Range) error {
 	if err := s.enter(); err != nil {
 		return err
 	}
-	s.zones.hold(part)
+	s.zones.Hold(part)
 	return nil
 }

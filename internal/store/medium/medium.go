@@ -42,6 +42,18 @@ type Range struct{ Offset, Length int64 }
 // End returns the offset that follows r.
 func (r Range) End() int64 { return r.Offset + r.Length }
 
+// Span returns the range of so many bytes at an offset.
+func Span(offset, length int64) Range { return Range{offset, length} }
+
+// Overlap returns what two ranges have in common, which may be empty.
+func Overlap(a, b Range) Range {
+	offset := max(a.Offset, b.Offset)
+	return Range{offset, max(0, min(a.End(), b.End())-offset)}
+}
+
+// RoundUp rounds to a multiple of unit, which is a power of two.
+func RoundUp(n, unit int64) int64 { return (n + unit - 1) &^ (unit - 1) }
+
 // Repairer is a [Medium] that has a second copy.
 type Repairer interface {
 	// Repair fetches a range from the other copy and, if valid accepts those
