@@ -2,7 +2,6 @@ package client
 
 import (
 	"context"
-	"time"
 
 	"github.com/crfs/crfs/internal/mount/catalog"
 	"github.com/crfs/crfs/internal/vfs"
@@ -15,9 +14,6 @@ var (
 	ErrAllDamaged   = catalog.ErrDamaged
 )
 
-// closePatience lets the closes of other clients reach the server.
-const closePatience = 5 * time.Second
-
 func (c *Client) catalog() catalog.Catalog {
 	return catalog.Catalog{Call: func(ctx context.Context, dir, copyPath string, request vfs.CheckpointRequest) (vfs.CheckpointReply, error) {
 		return detached(ctx, func() (vfs.CheckpointReply, error) { return c.engine.Checkpoint(ctx, c.who, dir, copyPath, request) })
@@ -28,7 +24,7 @@ func (c *Client) catalog() catalog.Catalog {
 // drains. It fails, naming the file, if one is still open for writing or has
 // lost data. Only a crfsd has checkpoints.
 func (c *Client) Commit(ctx context.Context, dir string) error {
-	return c.CommitWithin(ctx, dir, closePatience)
+	return c.CommitWithin(ctx, dir, vfs.WriterWait)
 }
 
 // Latest returns the path of the last checkpoint committed in parent that

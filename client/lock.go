@@ -9,7 +9,6 @@ import (
 	"slices"
 	"sync"
 	"syscall"
-	"time"
 
 	"github.com/crfs/crfs/internal/mount/engine"
 	"github.com/crfs/crfs/internal/vfs"
@@ -23,12 +22,6 @@ type LockMode uint8
 const (
 	Shared    = LockMode(vfs.Shared)
 	Exclusive = LockMode(vfs.Exclusive)
-)
-
-// The pause between tries for a lock doubles from the first to the last.
-const (
-	firstLockPause = 200 * time.Microsecond
-	lastLockPause  = 50 * time.Millisecond
 )
 
 // Lock takes an advisory lock on the whole file, and waits until it is free or
@@ -158,16 +151,14 @@ func (f *File) lock(ctx context.Context, lock vfs.Lock, wait bool) error {
 	case lock.Type == vfs.Shared && !f.file.Readable(), lock.Type == vfs.Exclusive && !f.file.Writable():
 		return pathError("lock", f.name, syscall.EBADF)
 	}
-	for pause := firstLockPause; ; pause = min(2*pause, lastLockPause) {
-		if err := f.askForLock(ctx, lock); !wait || vfs.Errno(err) != syscall.EAGAIN {
-			return pathError("lock", f.name, err)
-		}
-		select {
-		case <-time.After(pause/2 + rand.N(pause/2)):
-		case <-ctx.Done():
-			return pathError("lock", f.name, context.Cause(ctx))
-		}
+	var err error
+	if !locks.Retry(ctx.Done(), func() bool {
+		err = f.askForLock(ctx, lock)
+		return !wait || vfs.Errno(err) != syscall.EAGAIN
+	}) {
+		err = context.Cause(ctx)
 	}
+	return pathError("lock", f.name, err)
 }
 
 // askForLock makes one try. A request cannot be taken back, so one that is

@@ -37,6 +37,7 @@ func bit(set bool) uint8 {
 
 func (st *state) addOpen(o *open) {
 	o.session.opens[o.id] = o
+	st.sessionOpens += int(bit(o.session.id != 0))
 	o.inode.opens++
 	o.inode.writers += uint32(bit(o.access&vfs.Write != 0))
 	if o.journalled() {
@@ -49,6 +50,7 @@ func (st *state) addOpen(o *open) {
 func (st *state) removeOpen(o *open) {
 	o.closed = true
 	delete(o.session.opens, o.id)
+	st.sessionOpens -= int(bit(o.session.id != 0))
 	o.inode.opens--
 	o.inode.writers -= uint32(bit(o.access&vfs.Write != 0))
 	if !o.journalled() {
@@ -82,6 +84,32 @@ func (e Export) planOpen(who vfs.Cred, n *inode, access vfs.Access) (*open, bool
 		return existing, true, nil
 	}
 	return nil, false, fmt.Errorf("open %d of the session is in use for something else: %w", id, syscall.EINVAL)
+}
+
+// LimitOpens bounds the files that one session, and all together, may hold open.
+// A total of 0 is no limit.
+func (s *Store) LimitOpens(perSession, total int) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.maxSessionOpens, s.maxOpens = perSession, total
+}
+
+// SessionOpens counts the files that sessions hold open.
+func (s *Store) SessionOpens() int {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	return s.sessionOpens
+}
+
+func (s *Store) checkOpenLimits(ses *session) error {
+	switch {
+	case ses.id == 0 || s.maxOpens == 0:
+	case len(ses.opens) >= s.maxSessionOpens:
+		return vfs.Errorf(syscall.EMFILE, "this client has its limit of %d open files", s.maxSessionOpens)
+	case s.sessionOpens >= s.maxOpens:
+		return vfs.Errorf(syscall.ENFILE, "the server has its limit of %d open files", s.maxOpens)
+	}
+	return nil
 }
 
 func (t *txn) makeOpen(o *open) *open {
@@ -120,6 +148,9 @@ func (e Export) Create(who vfs.Cred, dir vfs.Handle, name string, perm uint32, a
 	var made *open
 	res, err := e.change(0, func(t *txn) (*inode, error) {
 		o, _, err := e.planOpen(who, nil, access)
+		if err == nil {
+			err = e.store.checkOpenLimits(o.session)
+		}
 		if err != nil {
 			return nil, err
 		}
@@ -161,6 +192,9 @@ func (e Export) open(who vfs.Cred, h vfs.Handle, access vfs.Access, check bool) 
 			return nil, err
 		}
 		o, exists, err := e.planOpen(who, n, access)
+		if err == nil && !exists {
+			err = e.store.checkOpenLimits(o.session)
+		}
 		switch {
 		case err != nil || exists:
 			made = o

@@ -44,6 +44,7 @@ type state struct {
 
 	extents       int64
 	metadataBytes int64
+	sessionOpens  int
 
 	recent   *inode // ops come in long series on one inode
 	capture  capture

@@ -52,6 +52,8 @@ type Store struct {
 	txn               txn
 	local             session // the opens made outside any session
 	lastLocalOpen     uint64
+	maxOpens          int
+	maxSessionOpens   int
 	lastClaim         uint64
 	reserved          *reservation
 	recalls           map[*inode]recall

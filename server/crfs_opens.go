@@ -15,48 +15,9 @@ import (
 // client can take it all.
 func sessionShare(limit int) int { return max(1, limit/4) }
 
-// opening runs open with its ID counted against the limits. The store keeps
-// the opens themselves.
-func (call *crfsCall) opening(id crfsproto.OpenID, open func(persist.Export) error) error {
-	added, err := call.countOpen(id)
-	if err != nil {
-		return err
-	}
-	if err = open(call.session.export.fs.In(call.request(id))); err != nil && added {
-		call.uncountOpen(id)
-	}
-	return err
-}
-
-func (call *crfsCall) countOpen(id crfsproto.OpenID) (added bool, err error) {
-	se, total, limit := call.session, &call.server.counters.opens, call.server.config.Limits.Opens
-	se.opensMu.Lock()
-	defer se.opensMu.Unlock()
-	if _, known := se.opens[id]; known {
-		return false, nil
-	}
-	if len(se.opens) >= sessionShare(limit) {
-		return false, vfs.Errorf(syscall.EMFILE, "this client has its limit of %d open files", sessionShare(limit))
-	}
-	if total.Add(1) > int64(limit) {
-		total.Add(-1)
-		return false, vfs.Errorf(syscall.ENFILE, "the server has its limit of %d open files", limit)
-	}
-	if se.opens == nil {
-		se.opens = map[crfsproto.OpenID]struct{}{}
-	}
-	se.opens[id] = struct{}{}
-	return true, nil
-}
-
-func (call *crfsCall) uncountOpen(id crfsproto.OpenID) {
-	se := call.session
-	se.opensMu.Lock()
-	defer se.opensMu.Unlock()
-	if _, known := se.opens[id]; known {
-		delete(se.opens, id)
-		call.server.counters.opens.Add(-1)
-	}
+// opener returns the session's export, for a call that makes the open id.
+func (call *crfsCall) opener(id crfsproto.OpenID) persist.Export {
+	return call.session.export.fs.In(call.request(id))
 }
 
 // sign returns the token that a grant of this session must carry.
@@ -79,11 +40,7 @@ func (call *crfsCall) checkGrant(grant crfsproto.Grant) error {
 }
 
 func (call *crfsCall) create(args *crfsproto.Create) (xdr.Message, error) {
-	var entry vfs.Entry
-	err := call.opening(args.ID, func(fs persist.Export) (err error) {
-		_, entry, err = fs.Create(call.who, args.At.In, args.At.Name, args.Perm, args.Access)
-		return err
-	})
+	_, entry, err := call.opener(args.ID).Create(call.who, args.At.In, args.At.Name, args.Perm, args.Access)
 	return &crfsproto.Opened{Grant: call.grant(entry.Handle, args.Access), Attr: entry.Attr}, err
 }
 
@@ -94,11 +51,7 @@ func (call *crfsCall) open(args *crfsproto.Open) (xdr.Message, error) {
 	if args.Access&vfs.Write != 0 && call.session.export.ReadOnly {
 		return nil, syscall.EROFS
 	}
-	var attr vfs.Attr
-	err := call.opening(args.ID, func(fs persist.Export) (err error) {
-		_, attr, err = fs.Open(call.who, args.Handle, args.Access)
-		return err
-	})
+	_, attr, err := call.opener(args.ID).Open(call.who, args.Handle, args.Access)
 	return &crfsproto.Opened{Grant: call.grant(args.Handle, args.Access), Attr: attr}, err
 }
 
@@ -108,10 +61,8 @@ func (call *crfsCall) reopen(held crfsproto.HeldOpen) error {
 	if err := call.checkGrant(held.Grant); err != nil {
 		return err
 	}
-	return call.opening(held.ID, func(fs persist.Export) error {
-		_, _, err := fs.Reopen(vfs.Cred{UID: held.Grant.UID, GID: held.Grant.GID}, held.Grant.Handle, held.Grant.Access)
-		return err
-	})
+	_, _, err := call.opener(held.ID).Reopen(vfs.Cred{UID: held.Grant.UID, GID: held.Grant.GID}, held.Grant.Handle, held.Grant.Access)
+	return err
 }
 
 func (call *crfsCall) close(args *crfsproto.Close) (xdr.Message, error) {
@@ -122,7 +73,6 @@ func (call *crfsCall) close(args *crfsproto.Close) (xdr.Message, error) {
 	if err != nil && !errors.Is(err, syscall.EBADF) {
 		return nil, err
 	}
-	call.uncountOpen(args.ID)
 	return nil, nil
 }
 

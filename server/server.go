@@ -79,6 +79,7 @@ func New(store *persist.Store, config Config) (*Server, error) {
 	config = config.withDefaults()
 	s := &Server{store: store, config: config, log: config.Logger, started: time.Now(), stop: make(chan struct{})}
 	s.refusals.First, s.refusals.Interval = refusalsLogged, 10*time.Second
+	store.LimitOpens(sessionShare(config.Limits.Opens), config.Limits.Opens)
 	s.locks = newLockTable(config.Limits)
 	s.leases.maxCount = config.Limits.Leases
 	s.leases.maxBytes = min(config.Limits.LeaseBytes, store.Info().CapacityBytes/8)

@@ -32,9 +32,6 @@ type session struct {
 	reclaiming atomic.Bool  // restored from the store, and its client has not finished RECLAIM
 	silence    atomic.Int64 // a time.Duration, as watchSessions counts it
 	working    atomic.Int32 // calls that wait on the server, not on their client
-
-	opensMu sync.Mutex
-	opens   map[crfsproto.OpenID]struct{}
 }
 
 // waitsOnServer reports whether any of the client's calls is running, or is
@@ -165,12 +162,6 @@ func (s *Server) endSession(se *session) error {
 	// their holder back.
 	err := s.store.EndSession(se.id, vfs.Incomplete)
 	s.locks.ReleaseClient(uint64(se.id))
-
-	se.opensMu.Lock()
-	s.counters.opens.Add(-int64(len(se.opens)))
-	se.opens = nil
-	se.opensMu.Unlock()
-
 	s.doneReclaiming(se)
 	s.sessions.mu.Lock()
 	defer s.sessions.mu.Unlock()

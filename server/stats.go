@@ -42,7 +42,7 @@ type Stats struct {
 }
 
 type counters struct {
-	connections, opens atomic.Int64
+	connections atomic.Int64
 
 	calls, refusals, sessionsExpired, leasesRefused, badChecksums atomic.Uint64
 	stagedWriteBytes, inPlaceWriteBytes, directWriteBytes         atomic.Uint64
@@ -79,7 +79,7 @@ func (s *Server) Stats() Stats {
 		InGrace:     s.sessions.inGrace.Load(),
 		Connections: c.connections.Load(),
 		Sessions:    s.sessions.count(),
-		Opens:       c.opens.Load(),
+		Opens:       int64(s.store.SessionOpens()),
 		Locks:       s.locks.Len(),
 		Leases:      leases,
 		LeasedBytes: leasedBytes,

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"strconv"
 	"syscall"
-	"time"
 
 	"github.com/urfave/cli/v2"
 
@@ -30,7 +29,7 @@ Examples:
   crfs commit --snapshot /ckpt/job/work /ckpt/job/saved/step-300`,
 		Flags: []cli.Flag{
 			&cli.BoolFlag{Name: "snapshot", Usage: "seal a copy-on-write copy at DEST, and leave DIR open to its writers"},
-			&cli.DurationFlag{Name: "wait", Value: 5 * time.Second, Usage: "give open files this `DURATION` to be closed"},
+			&cli.DurationFlag{Name: "wait", Value: vfs.WriterWait, Usage: "give open files this `DURATION` to be closed"},
 			timeoutFlag(changeTimeout),
 		},
 		Action: action(func(t *task) error {

@@ -3,6 +3,7 @@ package vfs
 import (
 	"strings"
 	"syscall"
+	"time"
 )
 
 // Checkpointer is an [FS] that can treat a directory as one checkpoint. No call
@@ -17,6 +18,11 @@ const (
 	ErrNotWhole  = syscall.EUCLEAN      // a file is torn or damaged
 	ErrDrainAway = syscall.EHOSTUNREACH // the answer lies in a drain that cannot be read
 )
+
+// WriterWait is how long a commit waits by default for files to be closed. The
+// kernel reports a close after close(2) has returned, so a commit can overtake
+// it. The wait is short because a job that fails later closes its files too.
+const WriterWait = 5 * time.Second
 
 // AsidePrefix starts the name of a directory that has been set aside. It hides
 // it from a job's globs.

@@ -3,18 +3,10 @@ package engine
 import (
 	"cmp"
 	"errors"
-	"math/rand/v2"
 	"syscall"
-	"time"
 
 	"github.com/crfs/crfs/internal/vfs"
 	"github.com/crfs/crfs/internal/vfs/locks"
-)
-
-// The pause between tries for a lock doubles from the first to the last.
-const (
-	firstLockPause = 200 * time.Microsecond
-	lastLockPause  = 50 * time.Millisecond
 )
 
 // holder is an owner of locks of one kind.
@@ -93,17 +85,14 @@ func (f *File) setLock(lock vfs.Lock) error {
 
 // AwaitLock is SetLock, tried until the conflict is gone. It fails with EINTR
 // once cancel is closed.
-func (f *File) AwaitLock(lock vfs.Lock, cancel <-chan struct{}) error {
-	for pause := firstLockPause; ; pause = min(2*pause, lastLockPause) {
-		if err := f.SetLock(lock); lock.Type == vfs.Unlocked || !errors.Is(err, syscall.EAGAIN) {
-			return err
-		}
-		select {
-		case <-time.After(pause/2 + rand.N(pause/2)):
-		case <-cancel:
-			return syscall.EINTR
-		}
+func (f *File) AwaitLock(lock vfs.Lock, cancel <-chan struct{}) (err error) {
+	if !locks.Retry(cancel, func() bool {
+		err = f.SetLock(lock)
+		return lock.Type == vfs.Unlocked || !errors.Is(err, syscall.EAGAIN)
+	}) {
+		return syscall.EINTR
 	}
+	return err
 }
 
 // DropPOSIXLocks drops an owner's fcntl locks on the file, as its close of any

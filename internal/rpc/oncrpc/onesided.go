@@ -1,28 +1,28 @@
 package oncrpc
 
-import "context"
+import (
+	"context"
 
-// Remote is memory that a server has opened to one connection.
-type Remote struct {
-	Key    uint32
-	Addr   uint64
-	Length uint32
-}
+	"github.com/crfs/crfs/internal/rpc/fabric"
+)
+
+// Remote is memory that a server has opened to one connection. Like Rights, it
+// is no alias only because public packages expose it under both names.
+type Remote fabric.Remote
 
 // Slice returns length bytes of r, from offset on.
 func (r Remote) Slice(offset, length int) Remote {
-	return Remote{Key: r.Key, Addr: r.Addr + uint64(offset), Length: uint32(length)}
+	return Remote(fabric.Remote(r).Slice(offset, length))
 }
 
 // Rights is what a peer may do to exposed memory.
-type Rights uint8
+type Rights fabric.Rights
 
-// The bits of a Rights.
+// The bits of a Rights. Ask for RemotePersist only on real pmem.
 const (
-	RemoteRead Rights = 1 << iota
-	RemoteWrite
-	// RemotePersist allows a FLUSH to persistence. Ask for it only on real pmem.
-	RemotePersist
+	RemoteRead    = Rights(fabric.RemoteRead)
+	RemoteWrite   = Rights(fabric.RemoteWrite)
+	RemotePersist = Rights(fabric.RemotePersist)
 )
 
 // Exposer opens a server's memory to the one-sided operations of one peer.

@@ -219,7 +219,7 @@ func TestARepeatedRequestTakesEffectOnce(t *testing.T) {
 	}
 }
 
-// The clock is simulated, so that no stall uses up closePatience.
+// The clock is simulated, so that no stall uses up vfs.WriterWait.
 func TestPoliciesCommitOnRenamesAlone(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s := newSite(t, Config{})

@@ -11,13 +11,9 @@ import (
 	"github.com/crfs/crfs/persist"
 )
 
-// The kernel reports a close after close(2) has returned, so a rename can
-// overtake it. A commit that the rename asked for is tried for this long, and
-// no longer: a job that fails later closes its files too.
 const (
-	closePatience = 5 * time.Second
-	closePoll     = 20 * time.Millisecond
-	maxTriggers   = 1024
+	closePoll   = 20 * time.Millisecond
+	maxTriggers = 1024
 )
 
 // trigger is a commit that a rename has asked for.
@@ -125,7 +121,7 @@ func (s *Service) trigger(fs persist.Export, who vfs.Cred, dir vfs.Handle) {
 	t := &s.triggers
 	t.cancel(dir)
 	who.Groups = slices.Clone(who.Groups)
-	next := &trigger{fs: fs, who: who, dir: dir, parent: parent.Handle, expires: time.Now().Add(closePatience)}
+	next := &trigger{fs: fs, who: who, dir: dir, parent: parent.Handle, expires: time.Now().Add(vfs.WriterWait)}
 	t.mu.Lock()
 	if t.waiting = append(t.waiting, next); len(t.waiting) > maxTriggers {
 		t.waiting[len(t.waiting)-maxTriggers-1].expires = time.Time{}

@@ -19,7 +19,7 @@ func (s *site) staysUncommitted(dir, why string) {
 	}
 }
 
-// The clock is simulated, so that no stall uses up closePatience.
+// The clock is simulated, so that no stall uses up vfs.WriterWait.
 func TestAPolicyCommitsNothingThatAKilledWriterLeft(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s := newSite(t, Config{})

@@ -1,0 +1,25 @@
+package locks
+
+import (
+	"math/rand/v2"
+	"time"
+)
+
+// The pause between tries for a lock doubles from the first to the last.
+const (
+	firstPause = 200 * time.Microsecond
+	lastPause  = 50 * time.Millisecond
+)
+
+// Retry calls try until it reports that it is done. It returns false if cancel
+// is closed first.
+func Retry(cancel <-chan struct{}, try func() (done bool)) bool {
+	for pause := firstPause; !try(); pause = min(2*pause, lastPause) {
+		select {
+		case <-time.After(pause/2 + rand.N(pause/2)):
+		case <-cancel:
+			return false
+		}
+	}
+	return true
+}
