@@ -42,7 +42,7 @@
 //
 // [Export.Seal] makes a tree immutable, [Export.Clone] copies one without
 // copying its data, and [Export.Evict] gives up data that is kept elsewhere.
-// When to do so is left to whoever sets the [Hooks].
+// When to do so is left to the caller, who sets a [Tier] to serve evicted data.
 //
 // The bytes on the medium are described in docs/store-format.md.
 package persist

@@ -14,7 +14,7 @@ import (
 
 // Evict drops a file's data if its version is still the given one, and
 // otherwise gives ErrChanged. The origin, of up to 64 KiB, tells
-// Hooks.ReadEvicted where the data is, and up to its first slash names a source
+// Tier.ReadEvicted where the data is, and up to its first slash names a source
 // that many files may share. To adopt a file that is already elsewhere, make
 // it, set its size and evict it.
 //
@@ -77,11 +77,7 @@ func (s *Store) readEvicted(origin, into []byte, offset int64) error {
 	if len(into) == 0 {
 		return nil
 	}
-	read := s.currentHooks().ReadEvicted
-	if read == nil {
-		return fmt.Errorf("its data was evicted, and the server has no drain to fetch it from: %w", syscall.EIO)
-	}
-	err := read(origin, into, offset)
+	err := s.currentTier().ReadEvicted(origin, into, offset)
 	if err == nil || errors.Is(err, vfs.ErrLater) {
 		return err
 	}
@@ -148,9 +144,7 @@ func (e Export) Recall(h vfs.Handle) error {
 		if last != nil && last.continues(step) {
 			step.offset = max(step.offset, next)
 		}
-		if nextData := e.store.currentHooks().NextEvictedData; nextData != nil {
-			step.offset = max(step.offset, min(nextData(step.origin, step.offset), step.size))
-		}
+		step.offset = max(step.offset, min(e.store.currentTier().NextEvictedData(step.origin, step.offset), step.size))
 		length := min(step.size-step.offset, vfs.MaxBatchBytes, e.store.super.Layout.SizeBytes/16)
 		if int64(len(buffer)) < length {
 			buffer = make([]byte, length)

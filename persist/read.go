@@ -132,9 +132,7 @@ func (f File) Read(into []byte, offset int64) (int, error) {
 		s.unpin(&pieces)
 		s.busy.Done()
 		if err != nil {
-			if damaged := s.currentHooks().Damaged; damaged != nil {
-				damaged(f.view.In(Request{}), f.handle())
-			}
+			s.currentTier().Damaged(f.handle())
 		}
 	}
 	if err != nil {

@@ -15,6 +15,12 @@ type place struct {
 
 // Rename implements vfs.FS. A checkpoint can be renamed, but nothing in it can.
 func (e Export) Rename(who vfs.Cred, fromDir vfs.Handle, from string, toDir vfs.Handle, to string, mode vfs.RenameMode) error {
+	_, err := e.RenameEntry(who, fromDir, from, toDir, to, mode)
+	return err
+}
+
+// RenameEntry is Rename, and returns what was moved, for a duplicate request too.
+func (e Export) RenameEntry(who vfs.Cred, fromDir vfs.Handle, from string, toDir vfs.Handle, to string, mode vfs.RenameMode) (vfs.Entry, error) {
 	res, err := e.store.tidy(e.request, 0, func(t *txn) (*inode, error) {
 		source, target := place{name: from}, place{name: to}
 		var err error
@@ -39,12 +45,13 @@ func (e Export) Rename(who vfs.Cred, fromDir vfs.Handle, from string, toDir vfs.
 		return source.child, nil
 	})
 	if err != nil {
-		return err
+		return vfs.Entry{}, err
 	}
-	if renamed := e.store.currentHooks().Renamed; renamed != nil {
-		renamed(Renaming{Export: e.In(Request{}), Who: who, Dir: toDir, Name: to, Entry: e.entry(res)})
+	moved := e.entry(res)
+	if old, _ := e.store.currentTier().(hookTier); old.hooks.Renamed != nil {
+		old.hooks.Renamed(Renaming{Export: e.In(Request{}), Who: who, Dir: toDir, Name: to, Entry: moved})
 	}
-	return nil
+	return moved, nil
 }
 
 func checkRename(source, target place, mode vfs.RenameMode) error {

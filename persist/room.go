@@ -104,7 +104,7 @@ func (e Export) change(extraBytes int, change func(*txn) (*inode, error)) (resul
 	return e.withRoom(blockBytes, func() (result, error) { return e.store.mutate(e.request, extraBytes, change) })
 }
 
-// tidy is change for what the Full hook may itself call.
+// tidy is change for what makes room, and so must not wait for the tier to.
 func (s *Store) tidy(r Request, extraBytes int, change func(*txn) (*inode, error)) (result, error) {
 	res, err := s.retry(func() (result, error) { return s.mutate(r, extraBytes, change) })
 	if short := asShortage(err); short != nil {
@@ -121,13 +121,18 @@ func (e Export) withRoom(wantBytes int64, attempt func() (result, error)) (resul
 	if short == nil {
 		return res, err
 	}
-	if full := s.currentHooks().Full; full != nil {
-		coming := full(e.In(Request{}), wantBytes, errors.Is(short, errOverQuota))
+	// The answer rests on what was free, so it is asked again if more has come free.
+	for lastFreeBytes := int64(-1); ; {
+		now := e.describeShortage(wantBytes, errors.Is(short, errOverQuota))
+		if now.FreeBytes <= lastFreeBytes {
+			break
+		}
+		coming := s.currentTier().Full(now)
 		// Even if none is coming, room may have been made since the attempt.
 		if res, err = s.retry(attempt); asShortage(err) == nil {
 			return res, err
 		}
-		if coming {
+		if lastFreeBytes = now.FreeBytes; coming {
 			return result{}, fmt.Errorf("%w: it is making room", vfs.ErrLater)
 		}
 	}
@@ -135,6 +140,16 @@ func (e Export) withRoom(wantBytes int64, attempt func() (result, error)) (resul
 		return result{}, fmt.Errorf("%w: it has no room until its grace period ends", vfs.ErrLater)
 	}
 	return s.refuse(e.request, short)
+}
+
+func (e Export) describeShortage(wantBytes int64, overQuota bool) Shortage {
+	short := Shortage{Export: e.Name(), OverQuota: overQuota, WantBytes: wantBytes, Withdrawals: e.store.Withdrawals(), export: e.export}
+	e.store.locked(func() {
+		if _, short.FreeBytes = e.store.capacity(); overQuota {
+			short.FreeBytes = max(0, min(short.FreeBytes, e.export.quotaBytes-e.export.usedBytes))
+		}
+	})
+	return short
 }
 
 // refuse makes a shortage the request's final answer.

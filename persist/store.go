@@ -10,7 +10,6 @@ import (
 
 	"github.com/crfs/crfs/internal/store/journal"
 	"github.com/crfs/crfs/internal/store/medium"
-	"github.com/crfs/crfs/internal/vfs"
 )
 
 const (
@@ -57,7 +56,7 @@ type Store struct {
 	lastClaim         uint64
 	reserved          *reservation
 	recalls           map[*inode]recall
-	hooks             Hooks
+	tier              Tier
 	counters          Stats
 	inGrace, closed   bool
 	snapshotting      bool
@@ -96,7 +95,7 @@ func newStore(r *recovery, options Options) *Store {
 		local: session{opens: map[uint64]*open{}}, recalls: map[*inode]recall{},
 	}
 	s.journal, s.sequence = r.journal.Resume(), r.journal.Last()
-	s.txn.Store, s.snapshotEnded.L = s, &s.mu
+	s.txn.Store, s.snapshotEnded.L, s.tier = s, &s.mu, hookTier{}
 	s.zones.Open(journal.Align(s.medium))
 	return s
 }
@@ -176,6 +175,12 @@ func (s *Store) enter() error {
 	return nil
 }
 
+func (s *Store) locked(do func()) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	do()
+}
+
 // Sync makes every unstable change durable.
 func (s *Store) Sync() error { return s.journal.Sync() }
 
@@ -208,44 +213,4 @@ func (s *Store) InUse() []Range {
 		}
 	}
 	return ranges
-}
-
-// Renaming is a rename that has been made.
-type Renaming struct {
-	Export Export
-	Who    vfs.Cred
-	Dir    vfs.Handle // where Entry now is
-	Name   string
-	Entry  vfs.Entry
-}
-
-// Hooks let a checkpoint policy take part in the store's work. They run outside
-// its lock and may call it. Any may be nil.
-type Hooks struct {
-	// Renamed runs before Rename returns, for a duplicate request too.
-	Renamed func(Renaming)
-	// ReadEvicted fills all of into, which lies within the file, or fails.
-	ReadEvicted func(origin, into []byte, offset int64) error
-	// NextEvictedData returns where a hole at offset in an evicted file ends, or
-	// offset if it knows of none. Recall passes over it.
-	NextEvictedData func(origin []byte, offset int64) int64
-	// Full runs when a change finds no room, or no quota. The change is then
-	// tried again. Failing that it gets vfs.ErrLater if Full said that room is
-	// coming, and otherwise ENOSPC or EDQUOT.
-	Full func(e Export, wantBytes int64, overQuota bool) bool
-	// Damaged runs before a read of stored data fails.
-	Damaged func(e Export, h vfs.Handle)
-}
-
-// SetHooks replaces the hooks.
-func (s *Store) SetHooks(hooks Hooks) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.hooks = hooks
-}
-
-func (s *Store) currentHooks() Hooks {
-	s.mu.RLock()
-	defer s.mu.RUnlock()
-	return s.hooks
 }

@@ -85,6 +85,7 @@ func (call *crfsCall) read(args *crfsproto.Read) (xdr.Message, error) {
 	}
 	n, err := file.Read(buffer[:args.Length], args.Offset)
 	if err != nil {
+		call.server.checkpoints.AwaitDamageMarks()
 		return nil, err
 	}
 	call.payload = buffer[:n]

@@ -60,7 +60,7 @@ func (call *crfsCall) rmdir(args *crfsproto.Name) (xdr.Message, error) {
 }
 
 func (call *crfsCall) rename(args *crfsproto.Rename) (xdr.Message, error) {
-	return nil, call.fs().Rename(call.who, args.From.In, args.From.Name, args.To.In, args.To.Name, args.Mode)
+	return nil, call.server.checkpoints.Rename(call.fs(), call.who, args.From.In, args.From.Name, args.To.In, args.To.Name, args.Mode)
 }
 
 func (call *crfsCall) getXattr(args *crfsproto.Name) (xdr.Message, error) {

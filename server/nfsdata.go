@@ -139,6 +139,9 @@ func (c *nfsCall) readRange(args *nfs3.RangeArgs) ([]byte, error) {
 		return nil, vfs.ErrLater // the transport has ended the call
 	}
 	filled, err := file.Read(buffer[:sizeBytes], int64(args.Offset))
+	if err != nil {
+		c.service.server.checkpoints.AwaitDamageMarks()
+	}
 	return buffer[:filled], err
 }
 

@@ -141,7 +141,7 @@ func (c *nfsCall) rename(args *nfs3.RenameArgs, result *nfs3.RenameResult) error
 	if err := c.sameExport(args.To.Dir); err != nil {
 		return err
 	}
-	err := c.fs.Rename(c.who, args.From.Dir, args.From.Name, args.To.Dir, args.To.Name, vfs.Replace)
+	err := c.service.server.checkpoints.Rename(c.fs, c.who, args.From.Dir, args.From.Name, args.To.Dir, args.To.Name, vfs.Replace)
 	result.FromDir, result.ToDir = c.wccOf(args.From.Dir), c.wccOf(args.To.Dir)
 	return err
 }

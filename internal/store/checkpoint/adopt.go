@@ -29,7 +29,7 @@ func (s *Service) adopt(ctx context.Context, fs persist.Export, c found) error {
 	} else if err != nil {
 		return err
 	}
-	parent, err := makeAncestors(fs, c)
+	parent, err := s.makeAncestors(fs, c)
 	if err != nil {
 		return err
 	}
@@ -53,7 +53,7 @@ func (s *Service) adopt(ctx context.Context, fs persist.Export, c found) error {
 	if err := writeNote(unstable(fs), top, recordNote, known); err != nil {
 		return err
 	}
-	if err := fs.Rename(renamer, parent, adoptingName, parent, name, vfs.NoReplace); err != nil {
+	if err := s.renameOwn(fs, parent, adoptingName, name); err != nil {
 		return err
 	}
 	s.refresh(fs, top)
@@ -87,7 +87,7 @@ func freeName(fs persist.Export, dir vfs.Handle, name string, order uint64) (str
 
 // makeAncestors returns a checkpoint's parent. It follows no symbolic link and
 // enters no checkpoint, but makes another directory beside one.
-func makeAncestors(fs persist.Export, c found) (vfs.Handle, error) {
+func (s *Service) makeAncestors(fs persist.Export, c found) (vfs.Handle, error) {
 	dir := fs.Root()
 	for _, ancestor := range c.Ancestors {
 		name := string(ancestor.Path)
@@ -104,7 +104,7 @@ func makeAncestors(fs persist.Export, c found) (vfs.Handle, error) {
 		if err != nil {
 			return "", err
 		}
-		if err := unstable(fs).Rename(renamer, dir, adoptingName, dir, name, vfs.NoReplace); err != nil {
+		if err := s.renameOwn(unstable(fs), dir, adoptingName, name); err != nil {
 			return "", err
 		}
 		dir = made

@@ -40,7 +40,7 @@ func (s *Service) setAside(fs persist.Export, once persist.Request, who vfs.Cred
 			break
 		}
 	}
-	return "", fs.In(once).Rename(who, at.parent, at.name, at.parent, name, vfs.NoReplace)
+	return "", s.Rename(fs.In(once), who, at.parent, at.name, at.parent, name, vfs.NoReplace)
 }
 
 // whyInUse looks for a writer in a tree. That of a client that has gone does not

@@ -155,6 +155,7 @@ func (s *Service) copyOut(ctx context.Context, cp checkpoint, now *transfer, mar
 	}
 	place, err := s.writeCopy(ctx, cp, now, resume)
 	if problem := now.damage.Load(); problem != nil {
+		s.AwaitDamageMarks() // which say less
 		return s.setDamage(cp, *problem)
 	}
 	if err = cmp.Or(err, s.expectMark(ctx, mark)); err != nil {

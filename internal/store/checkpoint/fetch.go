@@ -40,9 +40,9 @@ func (o *outage) end() {
 	o.last = time.Time{}
 }
 
-// readEvicted is the store's hook. No error of it carries the drain's errno,
+// ReadEvicted implements persist.Tier. No error of it carries the drain's errno,
 // which says nothing about the file.
-func (s *Service) readEvicted(stored, into []byte, offset int64) error {
+func (s *Service) ReadEvicted(stored, into []byte, offset int64) error {
 	origin, err := drain.DecodeOrigin(stored)
 	if err != nil || s.drain == nil {
 		return cmp.Or(err, errNoDrain)
@@ -55,7 +55,8 @@ func (s *Service) readEvicted(stored, into []byte, offset int64) error {
 		s.counters.readBackBytes.Add(uint64(len(into)))
 		return nil
 	case errors.Is(err, drain.ErrDamaged):
-		return fmt.Errorf("%s: %w", err.Error(), errors.Join(vfs.ErrChecksum, s.copyDamaged(origin.Copy, err)))
+		s.markInBackground(func() error { return s.copyDamaged(origin.Copy, err) })
+		return fmt.Errorf("%s: %w", err.Error(), vfs.ErrChecksum)
 	case s.life.Err() != nil || !errors.Is(err, drain.ErrNoCopy) && s.outage.lasted() < outagePatience:
 		return fmt.Errorf("%w: the file is evicted, and waits for the drain: %s", vfs.ErrLater, err.Error())
 	}
@@ -65,8 +66,8 @@ func (s *Service) readEvicted(stored, into []byte, offset int64) error {
 	return fmt.Errorf("the file is evicted, and the drain cannot be read: %s", err.Error())
 }
 
-// nextEvictedData is the store's hook. It leaves failures for the read to report.
-func (s *Service) nextEvictedData(stored []byte, offset int64) int64 {
+// NextEvictedData implements persist.Tier. It leaves failures for the read to report.
+func (s *Service) NextEvictedData(stored []byte, offset int64) int64 {
 	origin, err := drain.DecodeOrigin(stored)
 	if err != nil || s.drain == nil {
 		return offset

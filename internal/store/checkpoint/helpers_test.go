@@ -204,6 +204,7 @@ func (s *site) read(at string) ([]byte, error) {
 		return nil, err
 	}
 	data := make([]byte, entry.Attr.Size)
+	defer s.service.AwaitDamageMarks()
 	return data, errOf(file.Read(data, 0))
 }
 
@@ -217,7 +218,7 @@ func (s *site) expect(at string, want []byte) {
 
 func (s *site) rename(from, to string) {
 	s.Helper()
-	s.ok(s.fs.Rename(s.who, s.at(path.Dir(from)), path.Base(from), s.at(path.Dir(to)), path.Base(to), vfs.Replace))
+	s.ok(s.service.Rename(s.fs, s.who, s.at(path.Dir(from)), path.Base(from), s.at(path.Dir(to)), path.Base(to), vfs.Replace))
 }
 
 func (s *site) removeAll(at string) {

@@ -18,7 +18,7 @@ import (
 // Notes and origins are opaque to the store, and part of its format all the same.
 func TestTheNotesAndOriginsOfFormatOneAreRead(t *testing.T) {
 	s := &site{TB: t}
-	zipped, err := os.ReadFile("../../persist/testdata/format1.img.gz")
+	zipped, err := os.ReadFile("../../../persist/testdata/format1.img.gz")
 	s.ok(err)
 	unzipper, err := gzip.NewReader(bytes.NewReader(zipped))
 	s.ok(err)

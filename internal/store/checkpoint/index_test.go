@@ -30,7 +30,7 @@ func TestTheDrainFollowsBothHalvesOfAnExchange(t *testing.T) {
 	s.save(1, 10)
 	s.put("file", nil)
 	s.settle()
-	s.ok(s.fs.Rename(root, s.fs.Root(), "file", s.fs.Root(), "job", vfs.Exchange))
+	s.ok(s.service.Rename(s.fs, root, s.fs.Root(), "file", s.fs.Root(), "job", vfs.Exchange))
 	s.settle()
 	newSite(t, drainAt(t, drainDir)).lists("file", "1:evicted")
 }
@@ -92,9 +92,9 @@ func TestTheIndexIsAlwaysWhatARestartWouldBuild(t *testing.T) {
 		case 1:
 			_ = s.service.uncommit(s.fs, root, dir)
 		case 2:
-			_ = s.fs.Rename(root, at.parent, at.name, s.at(parent()), fmt.Sprint("moved", step), vfs.NoReplace)
+			_ = s.service.Rename(s.fs, root, at.parent, at.name, s.at(parent()), fmt.Sprint("moved", step), vfs.NoReplace)
 		case 3:
-			s.ok(s.fs.Rename(root, s.fs.Root(), "job0", s.fs.Root(), "job1", vfs.Exchange))
+			s.ok(s.service.Rename(s.fs, root, s.fs.Root(), "job0", s.fs.Root(), "job1", vfs.Exchange))
 		case 4:
 			s.ok(s.trySetPolicy(parent(), vfs.Policy{Keep: 1 + random.IntN(20), PruneDrain: true}))
 		case 5:

@@ -165,10 +165,9 @@ func (s *Service) matching(test func(*entry) bool) []checkpoint {
 	})
 }
 
-// moved follows a rename.
-func (s *Service) moved(r persist.Renaming) {
+func (s *Service) followRename(fs persist.Export, moved, toDir vfs.Handle, to string) {
 	dirs := withIndex(s, func(ix *index) (dirs []vfs.Handle) {
-		for _, at := range []step{{dir: r.Entry.Handle}, {r.Dir, r.Name}} {
+		for _, at := range []step{{dir: moved}, {toDir, to}} {
 			for e := range ix.beneath[at] {
 				dirs = append(dirs, e.seal.Dir)
 			}
@@ -176,7 +175,7 @@ func (s *Service) moved(r persist.Renaming) {
 		return dirs
 	})
 	for _, dir := range dirs {
-		s.refresh(r.Export, dir)
+		s.refresh(fs, dir)
 	}
 }
 

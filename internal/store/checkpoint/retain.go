@@ -151,7 +151,7 @@ func (s *Service) remove(cp checkpoint, parent vfs.Handle, prune bool) error {
 		}
 	}
 	hidden := fmt.Sprint(removingPrefix, cp.seal.Sequence)
-	if err := cp.fs.Rename(renamer, parent, at.name, parent, hidden, vfs.NoReplace); err != nil {
+	if err := s.renameOwn(cp.fs, parent, at.name, hidden); err != nil {
 		return err
 	}
 	moved, err := cp.fs.Lookup(root, parent, hidden)
@@ -160,7 +160,7 @@ func (s *Service) remove(cp checkpoint, parent vfs.Handle, prune bool) error {
 	}
 	if moved.Handle != cp.seal.Dir || cp.stands() != nil {
 		// Its owner renamed or reopened it at the last moment.
-		return errors.Join(fasten(cp.fs, cp.Copy), cp.fs.Rename(renamer, parent, hidden, parent, at.name, vfs.NoReplace))
+		return errors.Join(fasten(cp.fs, cp.Copy), s.renameOwn(cp.fs, parent, hidden, at.name))
 	}
 	defer s.removed(cp.fs, cp.seal.Dir)
 	if err := errors.Join(removeTree(cp.fs, parent, hidden, moved), s.store.Sync()); err != nil {

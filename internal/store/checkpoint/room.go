@@ -73,53 +73,56 @@ func (p *pressure) relieve(export string, bytes int64) {
 	}
 }
 
-// full is the store's hook. It reports whether room is coming.
-func (s *Service) full(fs persist.Export, wantBytes int64, overQuota bool) bool {
+// Full implements persist.Tier.
+func (s *Service) Full(short persist.Shortage) bool {
 	// Retention is asked first: it makes its room before it falls idle.
 	coming := s.retainer.busy()
 	if s.drain == nil {
 		return coming
 	}
-	// So is the index, which eviction changes after it has made its room.
-	freeableBytes, measured := s.freeable(fs, overQuota)
-	switch needBytes := s.shortfall(fs, wantBytes, overQuota); {
+	freeableBytes, measured, stale := s.freeable(short)
+	switch needBytes := shortfall(short); {
+	case freeableBytes < needBytes && measured:
+		return coming
+	case stale: // only the store can say which entries are, so decide outside its call
+		s.spawn(func() {
+			s.index.mu.Lock()
+			s.dropWithdrawn()
+			s.index.mu.Unlock()
+			s.Full(short)
+		})
 	case freeableBytes >= needBytes:
-		s.pressure.add(fs.Name(), overQuota, needBytes)
+		s.pressure.add(short.Export, short.OverQuota, needBytes)
 		s.counters.roomWaits.Add(1)
 		s.evictor.wake(everything)
-		return true
-	case !measured:
-		return true
 	}
-	return coming
+	return true
 }
 
 // freeable returns what the drain and eviction could free of the store, or of an
-// export's quota. Until all is measured it may be more.
-func (s *Service) freeable(fs persist.Export, overQuota bool) (bytes int64, measured bool) {
+// export's quota. Until all is measured it may be more, and if it is stale, less.
+func (s *Service) freeable(short persist.Shortage) (bytes int64, measured, stale bool) {
 	s.index.mu.Lock()
 	defer s.index.mu.Unlock()
-	s.dropWithdrawn()
 	measured = true
 	for _, sh := range s.exports {
-		if !overQuota || sh.name == fs.Name() {
+		if !short.OverQuota || sh.name == short.Export {
 			bytes, measured = bytes+sh.freeableBytes, measured && sh.unmeasured == 0
 		}
 	}
-	return bytes, measured
+	return bytes, measured, short.Withdrawals > s.index.withdrawals
 }
 
 // shortfall returns the least that must be freed for a refused change to fit.
-func (s *Service) shortfall(fs persist.Export, wantBytes int64, overQuota bool) int64 {
-	freeBytes, leastBytes := s.store.Info().FreeBytes, min(wantBytes, leastUsefulBytes)
-	if overQuota {
-		usage, _ := fs.StatFS(root) // it fails only once the store is closed
-		freeBytes, leastBytes = int64(usage.FreeBytes), 1
+func shortfall(short persist.Shortage) int64 {
+	switch lackBytes := short.WantBytes - short.FreeBytes; {
+	case lackBytes <= 0: // and yet it did not fit, so what is free does not count
+		return max(1, short.WantBytes)
+	case short.OverQuota:
+		return lackBytes
+	default:
+		return max(lackBytes, min(short.WantBytes, leastUsefulBytes))
 	}
-	if freeBytes >= wantBytes { // and yet it did not fit, so none of that counts
-		return max(1, wantBytes)
-	}
-	return max(wantBytes-freeBytes, leastBytes)
 }
 
 // Health returns why writers are stuck, if they wait for a drain that fails.

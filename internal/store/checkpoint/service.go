@@ -19,7 +19,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"math"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -43,12 +42,8 @@ const (
 	drainLanes, retentionLanes, measureLanes = 64, 4, 2
 )
 
-// The service's own identities. No caller has the renamer's group, so the
-// service knows its own renames, which must set off no policy.
-var (
-	root    = vfs.Cred{}
-	renamer = vfs.Cred{GID: math.MaxUint32}
-)
+// root is the service's own identity.
+var root = vfs.Cred{}
 
 // Export is a tree that the service looks after.
 type Export struct {
@@ -86,8 +81,9 @@ type Service struct {
 	triggers                  triggers
 	pressure                  pressure
 
-	records     sync.Mutex // makes a change to a record, or to a policy, atomic
-	surveying   sync.Mutex // the same for adoption and the drain's mark; taken before records
+	records     sync.Mutex   // makes a change to a record, or to a policy, atomic
+	surveying   sync.Mutex   // the same for adoption and the drain's mark; taken before records
+	marking     sync.RWMutex // shared by the marks of damage that are under way
 	waits       *lru.Cache[waiter, wait]
 	knownDamage *lru.Cache[vfs.Handle, struct{}]
 	unreadable  *lru.Cache[drain.ID, struct{}] // copies that have been logged as such
@@ -103,7 +99,7 @@ type Service struct {
 	background sync.WaitGroup
 }
 
-// Start takes over the store's hooks and starts the workers.
+// Start becomes the store's tier and starts the workers. Renames must then go through [Service.Rename].
 func Start(store *persist.Store, exports []Export, config Config) (*Service, error) {
 	s := &Service{
 		store: store, drain: config.Drain, parallel: cmp.Or(config.Parallel, defaultParallel), present: config.Present,
@@ -126,7 +122,7 @@ func Start(store *persist.Store, exports []Export, config Config) (*Service, err
 	s.pruner, s.evictor = s.newWorker("pruning the drain", s.deleteLoose), s.newWorker("eviction", s.evictAll)
 	s.retainer, s.measurer = s.newWorker("retention", s.retainParent), s.newWorker("measuring", s.measureAhead)
 	s.buildIndex()
-	store.SetHooks(persist.Hooks{Renamed: s.renamed, ReadEvicted: s.readEvicted, NextEvictedData: s.nextEvictedData, Full: s.full, Damaged: s.damaged})
+	store.SetTier(s)
 	adopting := s.anyAdoption(func(a adoption) bool { return !a.Done })
 	stranger := s.anyAdoption(func(a adoption) bool { return a.From == "" })
 	if s.drain != nil {
@@ -170,7 +166,8 @@ func (s *Service) Close() {
 	s.stop()
 	s.starting.Unlock()
 	s.background.Wait()
-	s.store.SetHooks(persist.Hooks{})
+	s.store.SetTier(nil)
+	s.AwaitDamageMarks()
 }
 
 // Serve answers one request. Its change is made on behalf of once, so that a

@@ -90,27 +90,37 @@ func (t *triggers) cancel(dir vfs.Handle) {
 	}
 }
 
-// renamed is the store's hook.
-func (s *Service) renamed(r persist.Renaming) {
-	s.moved(r)
-	// The hook's own export may still speak for the rename's request.
-	fs := r.Export.In(persist.Request{})
-	if !isDir(r.Entry.Attr) {
-		if string(policyOver(fs, r.Dir).CommitOn) == r.Name && r.Dir != fs.Root() {
-			s.trigger(fs, r.Who, r.Dir)
+// Rename is that of fs, followed by any commit that a policy attaches to the new name.
+func (s *Service) Rename(fs persist.Export, who vfs.Cred, fromDir vfs.Handle, from string, toDir vfs.Handle, to string, mode vfs.RenameMode) error {
+	moved, err := fs.RenameEntry(who, fromDir, from, toDir, to, mode)
+	if err != nil {
+		return err
+	}
+	fs = fs.In(persist.Request{}) // what follows is no part of the rename's request
+	s.followRename(fs, moved.Handle, toDir, to)
+	if !isDir(moved.Attr) {
+		if string(policyOver(fs, toDir).CommitOn) == to && toDir != fs.Root() {
+			s.trigger(fs, who, toDir)
 		}
-		return
+		return nil
 	}
-	if r.Who.GID == renamer.GID {
-		return
+	_, sealed := fs.SealOf(moved.Handle)
+	matches, _ := path.Match(string(policyOver(fs, moved.Handle).CommitOnRename), to)
+	if matches && !sealed && !vfs.IsSetAside(to) {
+		s.trigger(fs, who, moved.Handle)
+	} else if s.triggers.move(moved.Handle, toDir) {
+		s.commitTriggered(toDir)
 	}
-	_, sealed := fs.SealOf(r.Entry.Handle)
-	matches, _ := path.Match(string(policyOver(fs, r.Entry.Handle).CommitOnRename), r.Name)
-	if matches && !sealed && !vfs.IsSetAside(r.Name) {
-		s.trigger(fs, r.Who, r.Entry.Handle)
-	} else if s.triggers.move(r.Entry.Handle, r.Dir) {
-		s.commitTriggered(r.Dir)
+	return nil
+}
+
+// renameOwn is for the service's own renames, which must set off no policy.
+func (s *Service) renameOwn(fs persist.Export, dir vfs.Handle, from, to string) error {
+	moved, err := fs.RenameEntry(root, dir, from, dir, to, vfs.NoReplace)
+	if err == nil {
+		s.followRename(fs, moved.Handle, dir, to)
 	}
+	return err
 }
 
 func (s *Service) trigger(fs persist.Export, who vfs.Cred, dir vfs.Handle) {

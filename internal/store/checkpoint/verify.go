@@ -82,6 +82,7 @@ func (s *Service) verifyFile(ctx context.Context, cp checkpoint, who vfs.Cred, p
 	if err = readThrough(ctx, file, buffer, p); err == nil {
 		sum, err = file.Sum()
 	}
+	s.AwaitDamageMarks() // or one could overwrite the verdict
 	if cp = load(cp.fs, cp.seal); isDamage(err) && s.isDrained(cp) {
 		if sum, err := s.heal(ctx, cp, path, entry); err == nil {
 			return sum, nil
@@ -163,15 +164,37 @@ func (s *Service) setDamage(cp checkpoint, problem string) error {
 	return nil
 }
 
-// damaged is the store's hook. It marks the checkpoints that hold the file
-// before the read fails, so the job that fails on one is not offered it again.
-func (s *Service) damaged(fs persist.Export, file vfs.Handle) {
-	if known, _ := s.knownDamage.ContainsOrAdd(file, struct{}{}); known {
-		return
+// Damaged implements persist.Tier.
+func (s *Service) Damaged(file vfs.Handle) {
+	if known, _ := s.knownDamage.ContainsOrAdd(file, struct{}{}); !known {
+		s.markInBackground(func() error { return s.markHolders(file) })
 	}
+}
+
+// markInBackground keeps a mark's calls to the store out of the read that found the damage.
+func (s *Service) markInBackground(mark func() error) {
+	s.marking.RLock()
+	go func() {
+		defer s.marking.RUnlock()
+		if err := mark(); err != nil && !isGone(err) {
+			s.log.Error("cannot mark a damaged checkpoint", "error", err)
+		}
+	}()
+}
+
+// AwaitDamageMarks returns once the damage that reads have met is recorded. Call it before
+// passing on a read's failure, so the job that fails on a checkpoint is not offered it again.
+func (s *Service) AwaitDamageMarks() {
+	s.marking.Lock()
+	defer s.marking.Unlock()
+}
+
+// markHolders marks the checkpoints that hold a damaged file.
+func (s *Service) markHolders(file vfs.Handle) (failure error) {
+	fs, _ := s.store.ExportOf(file) // the store made the handle, and drops no export
 	attr, err := fs.GetAttr(root, file)
 	if err != nil {
-		return // no checkpoint holds a file that is gone
+		return err
 	}
 	// A checkpoint's files were made together, so their numbers rule out most.
 	mayHold := func(e *entry) bool {
@@ -190,8 +213,9 @@ func (s *Service) damaged(fs persist.Export, file vfs.Handle) {
 			}
 			return nil
 		})
-		if err != nil && !isGone(err) {
-			s.log.Error("cannot mark a damaged checkpoint", "error", err)
+		if !isGone(err) {
+			failure = errors.Join(failure, err)
 		}
 	}
+	return failure
 }

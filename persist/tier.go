@@ -1,0 +1,43 @@
+package persist
+
+import "github.com/crfs/crfs/internal/vfs"
+
+// Tier is the capacity storage behind a store, and all that the store asks of anyone.
+// Its methods run within the store's calls, outside its lock, and must not call it.
+type Tier interface {
+	// ReadEvicted fills all of into, which lies within the file, or fails.
+	ReadEvicted(origin, into []byte, offset int64) error
+	// NextEvictedData returns where a hole at offset in an evicted file ends, or
+	// offset if it knows of none. Recall passes over it.
+	NextEvictedData(origin []byte, offset int64) int64
+	// Full is told of a change that found no room, or no quota. The change is then
+	// tried again. Failing that it gets vfs.ErrLater if room is coming, and
+	// otherwise ENOSPC or EDQUOT.
+	Full(Shortage) (coming bool)
+	// Damaged is told of a file before a read of its stored data fails.
+	Damaged(vfs.Handle)
+}
+
+// Shortage describes a change that does not fit.
+type Shortage struct {
+	Export               string
+	OverQuota            bool
+	WantBytes, FreeBytes int64  // of the store, or of the quota
+	Withdrawals          uint64 // as [Store.Withdrawals] counts them
+
+	export *export
+}
+
+// SetTier replaces the tier. Nil is none.
+func (s *Store) SetTier(tier Tier) {
+	if tier == nil {
+		tier = hookTier{}
+	}
+	s.locked(func() { s.tier = tier })
+}
+
+func (s *Store) currentTier() Tier {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	return s.tier
+}
