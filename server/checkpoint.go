@@ -40,7 +40,7 @@ func (s *Server) startCheckpoints() error {
 	}
 	var exports []checkpoint.Export
 	for _, e := range s.exports {
-		exports = append(exports, checkpoint.Export{Export: e.fs, ReadOnly: e.ReadOnly})
+		exports = append(exports, checkpoint.Export{Export: e.FS, ReadOnly: e.ReadOnly})
 	}
 	s.checkpoints, err = checkpoint.Start(s.store, exports, checkpoint.Config{
 		Drain: target, BytesPerSecond: s.config.Drain.BytesPerSecond, Parallel: s.config.Drain.Parallel, Log: s.log, Present: s.present,
@@ -56,6 +56,6 @@ func (call *crfsCall) checkpointQuery(args *crfsproto.CheckpointRequest) (xdr.Me
 }
 
 func (call *crfsCall) checkpoint(args *crfsproto.CheckpointRequest) (xdr.Message, error) {
-	reply, err := call.server.checkpoints.Serve(call.session.export.fs, call.request(0), call.who, vfs.CheckpointRequest(*args))
+	reply, err := call.server.checkpoints.Serve(call.session.export.FS, call.request(0), call.who, vfs.CheckpointRequest(*args))
 	return (*crfsproto.CheckpointReply)(&reply), err
 }

@@ -1,10 +1,11 @@
 package server
 
 import (
-	"fmt"
 	"sync/atomic"
 	"time"
 
+	"github.com/crfs/crfs/internal/rpc/crfsproto"
+	"github.com/crfs/crfs/internal/rpc/nfs3"
 	"github.com/crfs/crfs/internal/rpc/oncrpc"
 )
 
@@ -20,8 +21,26 @@ type conn struct {
 	leases   leaseTable
 }
 
+// program is one version of one ONC RPC program.
+type program struct {
+	number, version uint32
+	// payloadAt is nil if no procedure takes a payload.
+	payloadAt func(procedure uint32, prefix []byte) (offset int, ok bool)
+	// serve fails if the transport ended the call before it was answered.
+	serve func(c *conn, req *oncrpc.Request) error
+}
+
+var programs = []program{
+	{crfsproto.Program, crfsproto.Version, crfsproto.PayloadAt, (*conn).serveCRFS},
+	{nfs3.Program, nfs3.Version, nfs3.ArgsPayloadAt, (*conn).serveNFS},
+	{nfs3.MountProgram, nfs3.Version, nil, (*conn).serveMount},
+}
+
+func (c *conn) serveNFS(req *oncrpc.Request) error   { return c.server.nfs.Serve(&c.peer, req) }
+func (c *conn) serveMount(req *oncrpc.Request) error { return c.server.nfs.ServeMount(&c.peer, req) }
+
 func (c *conn) PayloadAt(proc oncrpc.Procedure, prefix []byte) (int, bool) {
-	for _, p := range c.server.programs {
+	for _, p := range programs {
 		if p.number == proc.Program && p.version == proc.Version && p.payloadAt != nil {
 			return p.payloadAt(proc.Number, prefix)
 		}
@@ -30,26 +49,24 @@ func (c *conn) PayloadAt(proc oncrpc.Procedure, prefix []byte) (int, bool) {
 }
 
 func (c *conn) Serve(req *oncrpc.Request) {
+	// It falls to the client to ask again.
+	if err := c.dispatch(req); err != nil {
+		c.server.log.Debug("a call was not answered", "client", c.peer.String(), "error", err)
+	}
+}
+
+func (c *conn) dispatch(req *oncrpc.Request) error {
 	refusal := oncrpc.Refusal{Code: oncrpc.ProgramUnavailable}
-	for _, p := range c.server.programs {
+	for _, p := range programs {
 		switch {
 		case p.number != req.Program:
 		case p.version == req.Version:
-			p.serve(c, req)
-			return
+			return p.serve(c, req)
 		default:
 			refusal = oncrpc.Refusal{Code: oncrpc.VersionMismatch, Low: p.version, High: p.version}
 		}
 	}
-	c.sent(req.Refuse(refusal))
-}
-
-// sent takes the outcome of answering a call. A failure has ended the call,
-// and it falls to the client to ask again.
-func (c *conn) sent(err error) {
-	if err != nil {
-		c.server.log.Debug("a call was not answered", "client", c.String(), "error", err)
-	}
+	return req.Refuse(refusal)
 }
 
 func (c *conn) Close() {
@@ -60,11 +77,4 @@ func (c *conn) Close() {
 		c.server.strangers.Add(-1)
 	}
 	c.server.counters.connections.Add(-1)
-}
-
-func (c *conn) String() string {
-	if c.peer.Process != nil {
-		return fmt.Sprintf("user %d on %s", c.peer.Process.UID, c.peer.Transport)
-	}
-	return fmt.Sprintf("%s on %s", c.peer.Addr, c.peer.Transport)
 }

@@ -109,25 +109,21 @@ type crfsCall struct {
 	pinned  *persist.Located // holds payload in place until it is sent
 }
 
-func crfsProgram() program {
-	return program{number: crfsproto.Program, version: crfsproto.Version, payloadAt: crfsproto.PayloadAt, serve: serveCRFS}
-}
-
-func serveCRFS(c *conn, req *oncrpc.Request) {
+func (c *conn) serveCRFS(req *oncrpc.Request) error {
 	c.server.counters.calls.Add(1)
 	proc, known := crfsProcedures[crfsproto.Proc(req.Number)]
 	switch {
 	case crfsproto.Proc(req.Number) == crfsproto.ProcNull:
-		c.sent(req.Reply(nil, nil))
+		return req.Reply(nil, nil)
 	case !known:
-		c.sent(req.Refuse(oncrpc.Refusal{Code: oncrpc.ProcedureUnavailable}))
-	default:
-		call := &crfsCall{server: c.server, conn: c, req: req}
-		c.sent(call.answer(call.run(proc)))
-		if call.pinned != nil {
-			call.pinned.Release()
-		}
+		return req.Refuse(oncrpc.Refusal{Code: oncrpc.ProcedureUnavailable})
 	}
+	call := &crfsCall{server: c.server, conn: c, req: req}
+	err := call.answer(call.run(proc))
+	if call.pinned != nil {
+		call.pinned.Release()
+	}
+	return err
 }
 
 func (call *crfsCall) run(proc crfsProcedure) (results xdr.Message, err error) {
@@ -154,7 +150,7 @@ func (call *crfsCall) run(proc crfsProcedure) (results xdr.Message, err error) {
 	if err := call.check(proc.effect); err != nil {
 		return nil, err
 	}
-	if call.who, err = call.conn.caller(se.export, call.header.Who); err != nil {
+	if call.who, err = se.export.Caller(call.conn.peer.Process, call.header.Who); err != nil {
 		return nil, err
 	}
 	return proc.run(call, args)
@@ -227,7 +223,7 @@ func (call *crfsCall) request(open crfsproto.OpenID) persist.Request {
 }
 
 // fs returns the session's export, on behalf of this call.
-func (call *crfsCall) fs() persist.Export { return call.session.export.fs.In(call.request(0)) }
+func (call *crfsCall) fs() persist.Export { return call.session.export.FS.In(call.request(0)) }
 
 // file returns one of the session's opens, on behalf of this call.
 func (call *crfsCall) file(id crfsproto.OpenID) (persist.File, error) {

@@ -4,6 +4,7 @@ import (
 	"syscall"
 
 	"github.com/crfs/crfs/internal/rpc/crfsproto"
+	"github.com/crfs/crfs/internal/rpc/oncrpc"
 	"github.com/crfs/crfs/internal/rpc/xdr"
 	"github.com/crfs/crfs/internal/vfs"
 	"github.com/crfs/crfs/persist"
@@ -13,11 +14,15 @@ import (
 // peer and the store. Smaller ones mostly arrive with their call.
 const minInPlaceBytes = 32 << 10
 
-// reachesStore reports whether the connection's transport can move bytes to
+func (s *Server) inPlace(peer oncrpc.Peer, sizeBytes int) bool {
+	return sizeBytes >= minInPlaceBytes && s.reachesStore(peer)
+}
+
+// reachesStore reports whether the peer's transport can move bytes to
 // and from the store's own memory.
-func (c *conn) reachesStore() bool {
-	m := c.server.store.Medium()
-	return m.Memory() != nil && (c.peer.Transport != "rdma" || m.Info().Registrable)
+func (s *Server) reachesStore(peer oncrpc.Peer) bool {
+	m := s.store.Medium()
+	return m.Memory() != nil && (peer.Transport != "rdma" || m.Info().Registrable)
 }
 
 func (call *crfsCall) write(args *crfsproto.Write) (xdr.Message, error) {
@@ -30,7 +35,7 @@ func (call *crfsCall) write(args *crfsproto.Write) (xdr.Message, error) {
 	}
 	// A stream has already taken the payload in, and the store copies it best.
 	pulls := call.conn.peer.Exposer != nil
-	if pulls && args.PayloadBytes >= minInPlaceBytes && !args.Careful && call.conn.reachesStore() {
+	if pulls && !args.Careful && call.server.inPlace(call.conn.peer, args.PayloadBytes) {
 		// Whatever keeps the store from reserving, Write overcomes or explains.
 		if space, err := call.server.store.Reserve(args.PayloadBytes); err == nil {
 			defer space.Release()
@@ -74,7 +79,7 @@ func (call *crfsCall) read(args *crfsproto.Read) (xdr.Message, error) {
 	if err != nil {
 		return nil, err
 	}
-	if args.Length >= minInPlaceBytes && !args.Careful && call.conn.reachesStore() {
+	if !args.Careful && call.server.inPlace(call.conn.peer, args.Length) {
 		if data := call.readInPlace(file, args.Range); data != nil {
 			return data, nil
 		}

@@ -17,7 +17,7 @@ import (
 // flushes returns the ways in which this connection may make directly placed
 // data durable. There are none if it cannot place data at all.
 func (c *conn) flushes() crfsproto.Flush {
-	if c.peer.Exposer == nil || !c.reachesStore() {
+	if c.peer.Exposer == nil || !c.server.reachesStore(c.peer) {
 		return 0
 	}
 	flushes := crfsproto.FlushByRequest

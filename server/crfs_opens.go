@@ -17,7 +17,7 @@ func sessionShare(limit int) int { return max(1, limit/4) }
 
 // opener returns the session's export, for a call that makes the open id.
 func (call *crfsCall) opener(id crfsproto.OpenID) persist.Export {
-	return call.session.export.fs.In(call.request(id))
+	return call.session.export.FS.In(call.request(id))
 }
 
 // sign returns the token that a grant of this session must carry.

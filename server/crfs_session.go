@@ -10,11 +10,12 @@ import (
 	"github.com/crfs/crfs/internal/rpc/crfsproto"
 	"github.com/crfs/crfs/internal/rpc/xdr"
 	"github.com/crfs/crfs/internal/vfs"
+	"github.com/crfs/crfs/server/internal/access"
 )
 
 // greeting is a HELLO that waits for its ATTACH.
 type greeting struct {
-	export *export
+	export *access.Export
 	hello  crfsproto.Hello
 	nonce  crfsproto.Nonce
 }
@@ -29,11 +30,11 @@ func (g *greeting) prove(role crfsproto.Role) crfsproto.Proof {
 func (call *crfsCall) hello(args *crfsproto.Hello) (xdr.Message, error) {
 	if call.conn.eviction != nil {
 		// A stranger is not told which exports exist.
-		return nil, call.conn.checkHost(call.server.exports[0])
+		return nil, call.server.exports[0].CheckHost(call.conn.peer)
 	}
-	e, err := call.server.exportNamed(args.Export)
+	e, err := call.server.exports.Named(args.Export)
 	if err == nil {
-		err = call.conn.checkHost(e)
+		err = e.CheckHost(call.conn.peer)
 	}
 	if err != nil {
 		return nil, call.turnAway(err)
@@ -41,7 +42,7 @@ func (call *crfsCall) hello(args *crfsproto.Hello) (xdr.Message, error) {
 	g := &greeting{export: e, hello: *args}
 	rand.Read(g.nonce[:])
 	call.conn.greeting.Store(g)
-	return &crfsproto.Challenge{Nonce: g.nonce, NeedsKey: len(e.Key) > 0, Root: e.fs.Root()}, nil
+	return &crfsproto.Challenge{Nonce: g.nonce, NeedsKey: len(e.Key) > 0, Root: e.FS.Root()}, nil
 }
 
 func (call *crfsCall) attach(args *crfsproto.Attach) (xdr.Message, error) {
@@ -76,7 +77,7 @@ func (call *crfsCall) attach(args *crfsproto.Attach) (xdr.Message, error) {
 	}, nil
 }
 
-func (call *crfsCall) sessionFor(e *export, ticket crfsproto.Ticket) (*session, error) {
+func (call *crfsCall) sessionFor(e *access.Export, ticket crfsproto.Ticket) (*session, error) {
 	if ticket.Session == 0 {
 		return call.server.startSession(e)
 	}
@@ -87,7 +88,7 @@ func (call *crfsCall) sessionFor(e *export, ticket crfsproto.Ticket) (*session, 
 func (call *crfsCall) turnAway(err error) error {
 	if !errors.Is(err, vfs.ErrSessionLost) {
 		call.server.counters.refusals.Add(1)
-		call.server.refusals.Do(func() { call.server.log.Warn("refused a client", "client", call.conn.String(), "why", err) })
+		call.server.refusals.Do(func() { call.server.log.Warn("refused a client", "client", call.conn.peer.String(), "why", err) })
 	}
 	return err
 }
@@ -95,7 +96,7 @@ func (call *crfsCall) turnAway(err error) error {
 func (call *crfsCall) reclaim(args *crfsproto.Reclaim) (xdr.Message, error) {
 	var results crfsproto.Reclaimed
 	lose := func(h vfs.Handle, err error) {
-		call.server.log.Warn("a client could not reclaim a file", "client", call.conn.String(), "why", err)
+		call.server.log.Warn("a client could not reclaim a file", "client", call.conn.peer.String(), "why", err)
 		results.Lost = append(results.Lost, h)
 	}
 	for _, held := range args.Opens {

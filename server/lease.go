@@ -79,7 +79,7 @@ func (c *conn) newLease(sizeBytes int, fill func(*lease) error) (crfsproto.Lease
 	}
 	l := &lease{sizeBytes: sizeBytes}
 	if err := fill(l); err != nil {
-		c.server.log.Debug("no lease could be given", "client", c.String(), "why", err)
+		c.server.log.Debug("no lease could be given", "client", c.peer.String(), "why", err)
 	} else if id := c.enterLease(l); id != 0 {
 		return id, nil
 	}

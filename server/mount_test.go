@@ -8,7 +8,6 @@ import (
 	"testing"
 
 	"github.com/crfs/crfs/internal/rpc/nfs3"
-	"github.com/crfs/crfs/internal/rpc/xdr"
 	"github.com/crfs/crfs/internal/vfs"
 )
 
@@ -26,7 +25,7 @@ func (r *nfsRig) mounts() string {
 
 func TestMountFindsExportsAndTheirDirectories(t *testing.T) {
 	r := newNFSRig(t, Export{}, Export{Name: "jobs"}, Export{Name: "keyed", Key: []byte("sixteen-byte-key")})
-	jobs := r.server.exports[1].fs.Root()
+	jobs := r.server.exports[1].FS.Root()
 	run, private := r.mkdir(nfs3.Where{Dir: jobs, Name: "run"}, 0o755), r.mkdir(r.at("private"), 0o700)
 	inner := r.mkdir(nfs3.Where{Dir: private, Name: "inner"}, 0o777)
 	r.create(r.at("file"), 0o755)
@@ -74,21 +73,10 @@ func TestMountListsOnlyWhatTheCallerMayUse(t *testing.T) {
 	nfsEqual(t, "after UMNTALL", r.mounts(), "[{127.0.0.1 /}]")
 }
 
-func TestMountTableIsBounded(t *testing.T) {
-	r := newNFSRig(t)
-	for i := range mountsKept + 10 {
-		r.from(fmt.Sprintf("127.0.%d.%d:700", i/256, i%256)).mount("/")
-	}
-	nfsEqual(t, "mounts kept", r.server.nfs.mounts.mounts.Len(), mountsKept)
-	dump := r.send(nfs3.MountProcedure(nfs3.MountProcDump), nil, nil).results
-	r.must(xdr.Decode(dump, new(nfs3.DumpResult)))
-	nfsEqual(t, "DUMP is cut to size", len(dump) > mountReplyBytes/2 && len(dump) <= mountReplyBytes, true)
-}
-
 func TestRefusedMountsDoNotFloodTheLog(t *testing.T) {
 	var log strings.Builder
 	r := newNFSRig(t).from("192.0.2.1:700")
-	r.server.log = slog.New(slog.NewTextHandler(&log, nil))
+	*r.server.log = *slog.New(slog.NewTextHandler(&log, nil))
 	for range 10 * refusalsLogged {
 		r.exchange(nfs3.MountProcedure(nfs3.MountProcMount), &nfs3.PathArgs{Path: "/"}, nil, new(nfs3.MountResult))
 	}

@@ -36,7 +36,7 @@ func TestNFSServesEveryProcedure(t *testing.T) {
 
 func TestNFSAppliesExportRulesToEveryCall(t *testing.T) {
 	r := newNFSRig(t, Export{Allow: []netip.Prefix{netip.MustParsePrefix("192.0.2.0/24")}})
-	samples, rules := r.from("192.0.2.7:700").samples(), &r.server.exports[0].Export
+	samples, rules := r.from("192.0.2.7:700").samples(), &r.server.exports[0].Rules
 	for _, s := range samples {
 		r.from("198.51.100.1:700").try(nfs3.ErrAccess, s)
 	}
@@ -64,13 +64,13 @@ func TestNFSSquashesRootAndStrangers(t *testing.T) {
 	anonymous.auth.Sys = false
 	for name, caller := range map[string]*nfsRig{"root": root, "anonymous": anonymous} {
 		caller.expect(nfs3.ErrAccess, nfs3.ProcRead, &nfs3.RangeArgs{Handle: secret, Count: 1}, new(nfs3.ReadResult))
-		nfsEqual(t, name+" makes files as", r.attr(caller.create(r.at(name), 0o644)).UID, nobody)
+		nfsEqual(t, name+" makes files as", r.attr(caller.create(r.at(name), 0o644)).UID, 65534)
 	}
 }
 
 func TestNFSKeepsExportsApart(t *testing.T) {
 	r := newNFSRig(t, Export{Name: "a"}, Export{Name: "b"})
-	file, other := r.create(r.at("file"), 0o644), nfs3.Where{Dir: r.server.exports[1].fs.Root(), Name: "file"}
+	file, other := r.create(r.at("file"), 0o644), nfs3.Where{Dir: r.server.exports[1].FS.Root(), Name: "file"}
 	r.expect(nfs3.ErrXDev, nfs3.ProcRename, &nfs3.RenameArgs{From: r.at("file"), To: other}, new(nfs3.RenameResult))
 	r.expect(nfs3.ErrXDev, nfs3.ProcLink, &nfs3.LinkArgs{Handle: file, To: other}, new(nfs3.LinkResult))
 	var parent nfs3.LookupResult

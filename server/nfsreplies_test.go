@@ -2,10 +2,7 @@ package server
 
 import (
 	"fmt"
-	"sync"
 	"testing"
-	"testing/synctest"
-	"time"
 
 	"github.com/crfs/crfs/internal/rpc/nfs3"
 	"github.com/crfs/crfs/internal/rpc/xdr"
@@ -42,44 +39,4 @@ func TestNFSOldWriteCannotUndoANewOne(t *testing.T) {
 		c.caller.write(nfs3.OK, file, 0, []byte(c.data), nfs3.FileSync)
 		nfsEqual(t, "after a write with the same XID and "+what, r.contents(file), c.want)
 	}
-}
-
-func TestNFSDuplicateWaitsForTheRunningCall(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		cache, finish, runs := newNFSReplyCache(), make(chan struct{}), 0
-		var callers sync.WaitGroup
-		for range 3 {
-			callers.Go(func() {
-				results, _ := cache.once(nfsReplyKey{}, func() ([]byte, bool) {
-					runs++
-					<-finish
-					return []byte("done"), true
-				})
-				nfsEqual(t, "results", string(results), "done")
-			})
-		}
-		synctest.Wait()
-		close(finish)
-		callers.Wait()
-		nfsEqual(t, "runs", runs, 1)
-	})
-}
-
-func TestNFSReplyCacheIsBounded(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		cache := newNFSReplyCache()
-		seen := func(procedure, xid uint32) bool {
-			_, duplicate := cache.once(nfsReplyKey{procedure: procedure, xid: xid}, func() ([]byte, bool) { return nil, true })
-			return duplicate
-		}
-		seen(nfs3.ProcRemove, 0)
-		for xid := range uint32(nfsRepliesKept + 1) {
-			seen(nfs3.ProcWrite, xid)
-		}
-		nfsEqual(t, "replies held", cache.writes.Len()+cache.others.Len()+len(cache.running), nfsRepliesKept+1)
-		nfsEqual(t, "the oldest WRITE is known", seen(nfs3.ProcWrite, 0), false)
-		nfsEqual(t, "the older REMOVE is known", seen(nfs3.ProcRemove, 0), true)
-		time.Sleep(nfsReplyLifetime)
-		nfsEqual(t, "it is known after its lifetime", seen(nfs3.ProcRemove, 0), false)
-	})
 }

@@ -20,6 +20,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -31,6 +32,8 @@ import (
 	"github.com/crfs/crfs/internal/vfs"
 	"github.com/crfs/crfs/internal/vfs/locks"
 	"github.com/crfs/crfs/persist"
+	"github.com/crfs/crfs/server/internal/access"
+	"github.com/crfs/crfs/server/internal/nfs"
 )
 
 // A stranger is a peer that no export admits. A few may stay long enough to be
@@ -45,13 +48,12 @@ const refusalsLogged = 100
 
 // Server is safe for concurrent use.
 type Server struct {
-	store    *persist.Store
-	config   Config
-	log      *slog.Logger
-	exports  []*export
-	programs []program
-	nfs      *nfsService
-	started  time.Time
+	store   *persist.Store
+	config  Config
+	log     *slog.Logger
+	exports access.Exports
+	nfs     *nfs.Service
+	started time.Time
 
 	checkpoints *checkpoint.Service
 
@@ -89,15 +91,15 @@ func New(store *persist.Store, config Config) (*Server, error) {
 			return nil, fmt.Errorf("set up export %q: %w", rules.Name, err)
 		}
 		tree.SetQuota(rules.QuotaBytes)
-		s.exports = append(s.exports, &export{Export: rules, fs: tree})
+		s.exports = append(s.exports, &access.Export{Rules: access.Rules(rules), FS: tree})
 	}
-	s.programs = s.allPrograms()
 	if err := s.restoreSessions(); err != nil {
 		return nil, err
 	}
 	if err := s.startCheckpoints(); err != nil {
 		return nil, err
 	}
+	s.nfs = nfs.New(nfs.Config{Store: store, Exports: s.exports, Checkpoints: s.checkpoints, InPlace: s.inPlace, Log: s.log, Refusals: &s.refusals})
 	s.background.Go(s.watchSessions)
 	return s, nil
 }
@@ -127,7 +129,7 @@ func (s *Server) Health() error {
 // Admit takes a connection from a listener.
 func (s *Server) Admit(peer oncrpc.Peer) (oncrpc.Handler, error) {
 	c := &conn{server: s, peer: peer}
-	if !s.welcomes(peer) {
+	if !slices.ContainsFunc(s.exports, func(e *access.Export) bool { return e.Admits(peer) }) {
 		s.counters.refusals.Add(1)
 		if s.strangers.Add(1) > maxStrangers {
 			s.strangers.Add(-1)
@@ -158,13 +160,4 @@ func (s *Server) present(id persist.SessionID) bool {
 	}
 	_, connected := s.connected.Load(se.conn.Load())
 	return connected || se.reclaiming.Load()
-}
-
-func (s *Server) welcomes(peer oncrpc.Peer) bool {
-	for _, e := range s.exports {
-		if e.admits(peer) {
-			return true
-		}
-	}
-	return false
 }

@@ -15,12 +15,13 @@ import (
 	"github.com/crfs/crfs/internal/rpc/crfsproto"
 	"github.com/crfs/crfs/internal/vfs"
 	"github.com/crfs/crfs/persist"
+	"github.com/crfs/crfs/server/internal/access"
 )
 
 // session is one client's standing with one export.
 type session struct {
 	id     persist.SessionID
-	export *export
+	export *access.Export
 
 	// gate is held shared by each call that changes anything, and exclusively
 	// to replace conn. So once a client has reconnected, or has been given up,
@@ -73,7 +74,7 @@ func (s *Server) restoreSessions() error {
 	t := &s.sessions
 	t.byID = map[persist.SessionID]*session{}
 	for _, stored := range s.store.Sessions() {
-		at := slices.IndexFunc(s.exports, func(e *export) bool { return e.Name == string(stored.Note) })
+		at := slices.IndexFunc(s.exports, func(e *access.Export) bool { return e.Name == string(stored.Note) })
 		if at < 0 {
 			if err := s.store.EndSession(stored.ID, vfs.Incomplete); err != nil {
 				return fmt.Errorf("end a session of the former export %q: %w", stored.Note, err)
@@ -105,7 +106,7 @@ func (s *Server) doneReclaiming(se *session) {
 	s.log.Info("the grace period is over")
 }
 
-func (s *Server) startSession(e *export) (*session, error) {
+func (s *Server) startSession(e *access.Export) (*session, error) {
 	t := &s.sessions
 	t.mu.Lock()
 	if len(t.byID)+t.pending >= s.config.Limits.Sessions {
@@ -129,7 +130,7 @@ func (s *Server) startSession(e *export) (*session, error) {
 
 // resumeSession finds the session of a ticket. A forged ticket learns nothing
 // that an expired one would not.
-func (s *Server) resumeSession(e *export, ticket crfsproto.Ticket) (*session, error) {
+func (s *Server) resumeSession(e *access.Export, ticket crfsproto.Ticket) (*session, error) {
 	se := s.sessions.find(persist.SessionID(ticket.Session))
 	if se == nil || se.export != e || !s.ticketOf(se).Token.Equal(ticket.Token) {
 		return nil, vfs.ErrSessionLost
@@ -203,7 +204,7 @@ func (s *Server) expire(se *session, why string) {
 	s.counters.sessionsExpired.Add(1)
 	log := s.log.With("export", se.export.Name)
 	if c := se.conn.Load(); c != nil {
-		log = log.With("client", c.String())
+		log = log.With("client", c.peer.String())
 		c.peer.Disconnect()
 	}
 	log.Warn("a session expired", "session", uint64(se.id), "why", why)

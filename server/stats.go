@@ -2,6 +2,7 @@ package server
 
 import (
 	"errors"
+	"github.com/crfs/crfs/server/internal/nfs"
 	"sync/atomic"
 
 	"github.com/crfs/crfs/internal/rpc/crfsproto"
@@ -40,6 +41,9 @@ type Stats struct {
 	NFS         NFSStats         `json:"nfs"`
 	Checkpoints checkpoint.Stats `json:"checkpoints"`
 }
+
+// NFSStats counts the work done for stock NFS clients.
+type NFSStats nfs.Stats
 
 type counters struct {
 	connections atomic.Int64
@@ -101,7 +105,7 @@ func (s *Server) Stats() Stats {
 		ReadFlushes:      c.readFlushes.Load(),
 		RequestedFlushes: c.requestedFlushes.Load(),
 
-		NFS:         s.nfs.stats(),
+		NFS:         NFSStats(s.nfs.Stats()),
 		Checkpoints: s.checkpoints.Stats(),
 	}
 }

@@ -24,6 +24,13 @@ type Peer struct {
 	Disconnect func()
 }
 
+func (p Peer) String() string {
+	if p.Process != nil {
+		return fmt.Sprintf("user %d on %s", p.Process.UID, p.Transport)
+	}
+	return fmt.Sprintf("%s on %s", p.Addr, p.Transport)
+}
+
 // Handler serves the calls of one connection.
 type Handler interface {
 	// PayloadAt is the PayloadLocator for the arguments of a procedure.

@@ -1,4 +1,4 @@
-package server
+package nfs
 
 import (
 	"errors"
@@ -9,7 +9,7 @@ import (
 	"github.com/crfs/crfs/internal/vfs"
 )
 
-func (c *nfsCall) lookup(args *nfs3.Where, result *nfs3.LookupResult) error {
+func (c *call) lookup(args *nfs3.Where, result *nfs3.LookupResult) error {
 	// The directory's attributes come first. Were they newer than the answer,
 	// a client would keep believing in a name that had changed in between.
 	result.Dir = c.postOpOf(args.Dir)
@@ -18,7 +18,7 @@ func (c *nfsCall) lookup(args *nfs3.Where, result *nfs3.LookupResult) error {
 	return err
 }
 
-func (c *nfsCall) create(args *nfs3.CreateArgs, result *nfs3.MakeResult) error {
+func (c *call) create(args *nfs3.CreateArgs, result *nfs3.MakeResult) error {
 	var entry vfs.Entry
 	var err error
 	switch args.Mode {
@@ -34,7 +34,7 @@ func (c *nfsCall) create(args *nfs3.CreateArgs, result *nfs3.MakeResult) error {
 
 // createExclusive keeps the verifier in the new file's times, where it outlasts
 // a restart, until the SETATTR that the client sends next.
-func (c *nfsCall) createExclusive(args *nfs3.CreateArgs) (vfs.Entry, error) {
+func (c *call) createExclusive(args *nfs3.CreateArgs) (vfs.Entry, error) {
 	const second = vfs.Time(time.Second)
 	mark := vfs.Change{
 		Fields: vfs.SetAtime | vfs.SetMtime,
@@ -53,7 +53,7 @@ func (c *nfsCall) createExclusive(args *nfs3.CreateArgs) (vfs.Entry, error) {
 }
 
 // createOrReuse is open(2) with O_CREAT: a file that exists is only truncated.
-func (c *nfsCall) createOrReuse(args *nfs3.CreateArgs) (vfs.Entry, error) {
+func (c *call) createOrReuse(args *nfs3.CreateArgs) (vfs.Entry, error) {
 	for {
 		entry, err := c.add(args.Where, vfs.Spec{Mode: syscall.S_IFREG}, args.Change)
 		if !errors.Is(err, syscall.EEXIST) {
@@ -67,18 +67,18 @@ func (c *nfsCall) createOrReuse(args *nfs3.CreateArgs) (vfs.Entry, error) {
 			err = syscall.EEXIST
 		case err == nil && args.Change.Fields&vfs.SetSize != 0:
 			// This is an open, so here the owner too is held to the mode.
-			entry.Attr, err = c.export.fs.SetAttr(c.who, entry.Handle, vfs.Change{Fields: vfs.SetSize, Size: args.Change.Size})
+			entry.Attr, err = c.export.FS.SetAttr(c.who, entry.Handle, vfs.Change{Fields: vfs.SetSize, Size: args.Change.Size})
 		}
 		return entry, err
 	}
 }
 
-func (c *nfsCall) mkdir(args *nfs3.MkdirArgs, result *nfs3.MakeResult) error {
+func (c *call) mkdir(args *nfs3.MkdirArgs, result *nfs3.MakeResult) error {
 	entry, err := c.add(args.Where, vfs.Spec{Mode: syscall.S_IFDIR}, args.Change)
 	return c.made(args.Dir, entry, err, result)
 }
 
-func (c *nfsCall) symlink(args *nfs3.SymlinkArgs, result *nfs3.MakeResult) error {
+func (c *call) symlink(args *nfs3.SymlinkArgs, result *nfs3.MakeResult) error {
 	if len(c.in.Data) > vfs.MaxLinkTarget {
 		return c.made(args.Dir, vfs.Entry{}, syscall.ENAMETOOLONG, result)
 	}
@@ -87,7 +87,7 @@ func (c *nfsCall) symlink(args *nfs3.SymlinkArgs, result *nfs3.MakeResult) error
 	return c.made(args.Dir, entry, err, result)
 }
 
-func (c *nfsCall) mknod(args *nfs3.MknodArgs, result *nfs3.MakeResult) error {
+func (c *call) mknod(args *nfs3.MknodArgs, result *nfs3.MakeResult) error {
 	switch args.Type {
 	case syscall.S_IFREG, syscall.S_IFDIR, syscall.S_IFLNK:
 		return c.made(args.Dir, vfs.Entry{}, nfs3.StatusError(nfs3.ErrBadType), result)
@@ -97,7 +97,7 @@ func (c *nfsCall) mknod(args *nfs3.MknodArgs, result *nfs3.MakeResult) error {
 }
 
 // add makes a file of the type in spec, and gives it its first attributes.
-func (c *nfsCall) add(where nfs3.Where, spec vfs.Spec, first vfs.Change) (vfs.Entry, error) {
+func (c *call) add(where nfs3.Where, spec vfs.Spec, first vfs.Change) (vfs.Entry, error) {
 	if first.Size < 0 {
 		return vfs.Entry{}, syscall.EFBIG
 	}
@@ -110,7 +110,7 @@ func (c *nfsCall) add(where nfs3.Where, spec vfs.Spec, first vfs.Change) (vfs.En
 	}
 	switch {
 	case first.Fields&vfs.SetMode != 0:
-		spec.Mode |= first.Mode & nfsPermBits
+		spec.Mode |= first.Mode & permBits
 	case spec.Mode == syscall.S_IFDIR:
 		spec.Mode |= 0o700
 	default:
@@ -120,33 +120,33 @@ func (c *nfsCall) add(where nfs3.Where, spec vfs.Spec, first vfs.Change) (vfs.En
 	return c.fs.MakeWith(c.who, where.Dir, where.Name, spec, first)
 }
 
-func (c *nfsCall) made(dir vfs.Handle, entry vfs.Entry, err error, result *nfs3.MakeResult) error {
+func (c *call) made(dir vfs.Handle, entry vfs.Entry, err error, result *nfs3.MakeResult) error {
 	result.Handle, result.Attr, result.Dir = entry.Handle, c.postOp(entry.Attr), c.wccOf(dir)
 	return err
 }
 
-func (c *nfsCall) remove(args *nfs3.Where, result *nfs3.WCCResult) error {
+func (c *call) remove(args *nfs3.Where, result *nfs3.WCCResult) error {
 	err := c.fs.Unlink(c.who, args.Dir, args.Name)
 	result.WCC = c.wccOf(args.Dir)
 	return err
 }
 
-func (c *nfsCall) rmdir(args *nfs3.Where, result *nfs3.WCCResult) error {
+func (c *call) rmdir(args *nfs3.Where, result *nfs3.WCCResult) error {
 	err := c.fs.Rmdir(c.who, args.Dir, args.Name)
 	result.WCC = c.wccOf(args.Dir)
 	return err
 }
 
-func (c *nfsCall) rename(args *nfs3.RenameArgs, result *nfs3.RenameResult) error {
+func (c *call) rename(args *nfs3.RenameArgs, result *nfs3.RenameResult) error {
 	if err := c.sameExport(args.To.Dir); err != nil {
 		return err
 	}
-	err := c.service.server.checkpoints.Rename(c.fs, c.who, args.From.Dir, args.From.Name, args.To.Dir, args.To.Name, vfs.Replace)
+	err := c.service.config.Checkpoints.Rename(c.fs, c.who, args.From.Dir, args.From.Name, args.To.Dir, args.To.Name, vfs.Replace)
 	result.FromDir, result.ToDir = c.wccOf(args.From.Dir), c.wccOf(args.To.Dir)
 	return err
 }
 
-func (c *nfsCall) link(args *nfs3.LinkArgs, result *nfs3.LinkResult) error {
+func (c *call) link(args *nfs3.LinkArgs, result *nfs3.LinkResult) error {
 	if err := c.sameExport(args.To.Dir); err != nil {
 		return err
 	}

@@ -1,6 +1,7 @@
-package server
+package nfs
 
 import (
+	"github.com/crfs/crfs/server/internal/access"
 	"path"
 	"strings"
 	"sync"
@@ -19,35 +20,33 @@ const (
 	mountReplyBytes = 60 << 10 // a list is cut short here
 )
 
-// serveMount serves the MOUNT program, which turns a path into a first handle.
+// ServeMount is Serve for the MOUNT program, which turns a path into a first handle.
 // It grants nothing: the rules of an export are applied again to every NFS call.
-func (n *nfsService) serveMount(c *conn, req *oncrpc.Request) {
+func (n *Service) ServeMount(peer *oncrpc.Peer, req *oncrpc.Request) error {
 	var args nfs3.PathArgs
 	if req.Number == nfs3.MountProcMount || req.Number == nfs3.MountProcUnmount {
 		if xdr.Decode(req.Args, &args) != nil {
-			c.sent(req.Refuse(oncrpc.Refusal{Code: oncrpc.GarbageArgs}))
-			return
+			return req.Refuse(oncrpc.Refusal{Code: oncrpc.GarbageArgs})
 		}
 	}
-	mount := nfs3.Mount{Host: mountHost(c.peer), Path: path.Clean("/" + args.Path)}
+	mount := nfs3.Mount{Host: mountHost(*peer), Path: path.Clean("/" + args.Path)}
 	var result xdr.Message = &nfs3.Void{}
 	switch req.Number {
 	case nfs3.MountProcNull:
 	case nfs3.MountProcMount:
-		result = n.mount(c, req.Auth, mount)
+		result = n.mount(*peer, req.Auth, mount)
 	case nfs3.MountProcDump:
-		result = &nfs3.DumpResult{Mounts: n.mounts.visibleTo(c.peer)}
+		result = &nfs3.DumpResult{Mounts: n.mounts.visibleTo(*peer)}
 	case nfs3.MountProcUnmount:
 		n.mounts.remove(func(other nfs3.Mount) bool { return other == mount })
 	case nfs3.MountProcUnmountAll:
 		n.mounts.remove(func(other nfs3.Mount) bool { return other.Host == mount.Host })
 	case nfs3.MountProcExport:
-		result = &nfs3.ExportResult{Exports: n.mountableExports(c.peer)}
+		result = &nfs3.ExportResult{Exports: n.mountableExports(*peer)}
 	default:
-		c.sent(req.Refuse(oncrpc.Refusal{Code: oncrpc.ProcedureUnavailable}))
-		return
+		return req.Refuse(oncrpc.Refusal{Code: oncrpc.ProcedureUnavailable})
 	}
-	c.sent(req.Reply(xdr.Append(nil, result), nil))
+	return req.Reply(xdr.Append(nil, result), nil)
 }
 
 func mountHost(peer oncrpc.Peer) string {
@@ -57,12 +56,12 @@ func mountHost(peer oncrpc.Peer) string {
 	return peer.Addr.Addr().Unmap().String()
 }
 
-func (n *nfsService) mount(c *conn, auth oncrpc.Auth, mount nfs3.Mount) *nfs3.MountResult {
-	e, root, err := n.mountRoot(c, auth, mount.Path)
+func (n *Service) mount(peer oncrpc.Peer, auth oncrpc.Auth, mount nfs3.Mount) *nfs3.MountResult {
+	e, root, err := n.mountRoot(peer, auth, mount.Path)
 	if err != nil {
 		// The client hears only a number, so the remedy goes to the log.
-		n.server.refusals.Do(func() {
-			n.server.log.Warn("refused an NFS mount", "client", mount.Host, "path", mount.Path, "error", err)
+		n.config.Refusals.Do(func() {
+			n.config.Log.Warn("refused an NFS mount", "client", mount.Host, "path", mount.Path, "error", err)
 		})
 		return &nfs3.MountResult{Status: nfs3.StatusOf(err)}
 	}
@@ -71,7 +70,7 @@ func (n *nfsService) mount(c *conn, auth oncrpc.Auth, mount nfs3.Mount) *nfs3.Mo
 }
 
 // mountRoot walks a clean path, with the caller's own rights.
-func (n *nfsService) mountRoot(c *conn, auth oncrpc.Auth, dir string) (*export, vfs.Handle, error) {
+func (n *Service) mountRoot(peer oncrpc.Peer, auth oncrpc.Auth, dir string) (*access.Export, vfs.Handle, error) {
 	if len(dir) > nfs3.MaxPath {
 		return nil, "", syscall.ENAMETOOLONG
 	}
@@ -79,13 +78,13 @@ func (n *nfsService) mountRoot(c *conn, auth oncrpc.Auth, dir string) (*export, 
 	if err != nil {
 		return nil, "", err
 	}
-	who, err := c.stockCaller(e, auth)
+	who, err := e.NFSCaller(peer, auth)
 	if err != nil {
 		return nil, "", err
 	}
-	root := e.fs.Root()
+	root := e.FS.Root()
 	for name := range strings.FieldsFuncSeq(beneath, func(r rune) bool { return r == '/' }) {
-		entry, err := e.fs.Lookup(who, root, name)
+		entry, err := e.FS.Lookup(who, root, name)
 		if err == nil && entry.Attr.Type() != syscall.S_IFDIR {
 			err = syscall.ENOTDIR
 		}
@@ -99,24 +98,24 @@ func (n *nfsService) mountRoot(c *conn, auth oncrpc.Auth, dir string) (*export, 
 
 // mountExport splits a path into an export and a directory within it. A path
 // that begins with no export's name lies in the export that has none.
-func (n *nfsService) mountExport(dir string) (e *export, beneath string, err error) {
+func (n *Service) mountExport(dir string) (e *access.Export, beneath string, err error) {
 	name, beneath, _ := strings.Cut(dir[1:], "/")
-	if e, err = n.server.exportNamed(name); err == nil {
+	if e, err = n.config.Exports.Named(name); err == nil {
 		return e, beneath, nil
 	}
-	if unnamed, defaultErr := n.server.exportNamed(""); defaultErr == nil && unnamed.Name == "" {
+	if unnamed, defaultErr := n.config.Exports.Named(""); defaultErr == nil && unnamed.Name == "" {
 		return unnamed, dir, nil
 	}
 	return nil, "", err
 }
 
 // mountable reports whether a stock client on the peer's host may use e.
-func mountable(e *export, peer oncrpc.Peer) bool { return e.admits(peer) && len(e.Key) == 0 }
+func mountable(e *access.Export, peer oncrpc.Peer) bool { return e.Admits(peer) && len(e.Key) == 0 }
 
-func (n *nfsService) mountableExports(peer oncrpc.Peer) []nfs3.Export {
+func (n *Service) mountableExports(peer oncrpc.Peer) []nfs3.Export {
 	var exports []nfs3.Export
 	room := mountReplyBytes
-	for _, e := range n.server.exports {
+	for _, e := range n.config.Exports {
 		if !mountable(e, peer) {
 			continue
 		}
@@ -136,14 +135,14 @@ func (n *nfsService) mountableExports(peer oncrpc.Peer) []nfs3.Export {
 // unmounting, and a restart or its bound makes it forget.
 type mountTable struct {
 	mu     sync.Mutex
-	mounts *simplelru.LRU[nfs3.Mount, *export]
+	mounts *simplelru.LRU[nfs3.Mount, *access.Export]
 }
 
 func newMountTable() *mountTable {
-	return &mountTable{mounts: nfsBoundedMap[nfs3.Mount, *export](mountsKept)}
+	return &mountTable{mounts: boundedMap[nfs3.Mount, *access.Export](mountsKept)}
 }
 
-func (t *mountTable) add(mount nfs3.Mount, e *export) {
+func (t *mountTable) add(mount nfs3.Mount, e *access.Export) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.mounts.Add(mount, e)

@@ -1,4 +1,4 @@
-package server
+package nfs
 
 import (
 	"errors"
@@ -10,12 +10,12 @@ import (
 	"github.com/crfs/crfs/persist"
 )
 
-const nfsPermBits = 0o7777
+const permBits = 0o7777
 
-// nfsChange is what a call did to one file, as seen under the store's lock.
-type nfsChange struct{ before, after vfs.Attr }
+// attrChange is what a call did to one file, as seen under the store's lock.
+type attrChange struct{ before, after vfs.Attr }
 
-func (c *nfsCall) observe(before, after vfs.Attr) {
+func (c *call) observe(before, after vfs.Attr) {
 	for i := range c.changes {
 		if earlier := &c.changes[i]; earlier.after.Ino == after.Ino {
 			// Steps make one change only if nobody else came between them.
@@ -26,18 +26,18 @@ func (c *nfsCall) observe(before, after vfs.Attr) {
 			return
 		}
 	}
-	c.changes = append(c.changes, nfsChange{before, after})
+	c.changes = append(c.changes, attrChange{before, after})
 }
 
 // postOp shows a ctime that moves with every write, since a client has nothing
 // else to validate its cache by.
-func (c *nfsCall) postOp(attr vfs.Attr) nfs3.PostOp {
+func (c *call) postOp(attr vfs.Attr) nfs3.PostOp {
 	attr.Ctime = persist.LastChange(attr)
 	return nfs3.PostOp{Present: true, Attr: nfs3.Attr{Attr: attr, FSID: c.service.fsids[c.export]}}
 }
 
 // postOpOf returns a file's present attributes, or none if it is gone.
-func (c *nfsCall) postOpOf(h vfs.Handle) nfs3.PostOp {
+func (c *call) postOpOf(h vfs.Handle) nfs3.PostOp {
 	attr, err := c.fs.GetAttr(c.who, h)
 	if err != nil {
 		return nfs3.PostOp{}
@@ -46,7 +46,7 @@ func (c *nfsCall) postOpOf(h vfs.Handle) nfs3.PostOp {
 }
 
 // wcc says what the call did to the file whose attributes are now.
-func (c *nfsCall) wcc(now nfs3.PostOp) nfs3.WCC {
+func (c *call) wcc(now nfs3.PostOp) nfs3.WCC {
 	for _, change := range c.changes {
 		if before := change.before; now.Present && before.Ino == now.Ino {
 			return nfs3.WCC{
@@ -58,23 +58,23 @@ func (c *nfsCall) wcc(now nfs3.PostOp) nfs3.WCC {
 	return nfs3.WCC{After: now}
 }
 
-func (c *nfsCall) wccOf(h vfs.Handle) nfs3.WCC { return c.wcc(c.postOpOf(h)) }
+func (c *call) wccOf(h vfs.Handle) nfs3.WCC { return c.wcc(c.postOpOf(h)) }
 
-func (c *nfsCall) getAttr(args *nfs3.HandleArgs, result *nfs3.GetAttrResult) error {
+func (c *call) getAttr(args *nfs3.HandleArgs, result *nfs3.GetAttrResult) error {
 	attr, err := c.fs.GetAttr(c.who, args.Handle)
 	result.Attr = c.postOp(attr).Attr
 	return err
 }
 
-func (c *nfsCall) setAttr(args *nfs3.SetAttrArgs, result *nfs3.WCCResult) error {
+func (c *call) setAttr(args *nfs3.SetAttrArgs, result *nfs3.WCCResult) error {
 	err := c.change(args)
 	result.WCC = c.wccOf(args.Handle)
 	return err
 }
 
-func (c *nfsCall) change(args *nfs3.SetAttrArgs) (err error) {
+func (c *call) change(args *nfs3.SetAttrArgs) (err error) {
 	change := args.Change
-	change.Mode &= nfsPermBits
+	change.Mode &= permBits
 	switch {
 	case change.Size < 0:
 		return syscall.EFBIG
@@ -89,7 +89,7 @@ func (c *nfsCall) change(args *nfs3.SetAttrArgs) (err error) {
 	return err
 }
 
-func (c *nfsCall) access(args *nfs3.AccessArgs, result *nfs3.AccessResult) error {
+func (c *call) access(args *nfs3.AccessArgs, result *nfs3.AccessResult) error {
 	attr, err := c.fs.GetAttr(c.who, args.Handle)
 	if err != nil {
 		return err
@@ -118,7 +118,7 @@ func (c *nfsCall) access(args *nfs3.AccessArgs, result *nfs3.AccessResult) error
 }
 
 // describe gives the results that concern a whole export their attributes.
-func (c *nfsCall) describe(h vfs.Handle, into *nfs3.PostOp) error {
+func (c *call) describe(h vfs.Handle, into *nfs3.PostOp) error {
 	attr, err := c.fs.GetAttr(c.who, h)
 	if err == nil {
 		*into = c.postOp(attr)
@@ -126,7 +126,7 @@ func (c *nfsCall) describe(h vfs.Handle, into *nfs3.PostOp) error {
 	return err
 }
 
-func (c *nfsCall) fsStat(args *nfs3.HandleArgs, result *nfs3.FSStatResult) error {
+func (c *call) fsStat(args *nfs3.HandleArgs, result *nfs3.FSStatResult) error {
 	if err := c.describe(args.Handle, &result.Attr); err != nil {
 		return err
 	}
@@ -136,15 +136,15 @@ func (c *nfsCall) fsStat(args *nfs3.HandleArgs, result *nfs3.FSStatResult) error
 	return err
 }
 
-func (c *nfsCall) fsInfo(args *nfs3.HandleArgs, result *nfs3.FSInfoResult) error {
-	transfer := nfs3.Transfer{MaxBytes: nfsMaxTransferBytes, PreferredBytes: nfsMaxTransferBytes, MultipleBytes: 4096}
-	result.Read, result.Write, result.PreferredDirBytes = transfer, transfer, nfsMaxListingBytes
+func (c *call) fsInfo(args *nfs3.HandleArgs, result *nfs3.FSInfoResult) error {
+	transfer := nfs3.Transfer{MaxBytes: maxTransferBytes, PreferredBytes: maxTransferBytes, MultipleBytes: 4096}
+	result.Read, result.Write, result.PreferredDirBytes = transfer, transfer, maxListingBytes
 	result.MaxFileBytes, result.TimeStep = math.MaxInt64, 1
 	result.Properties = nfs3.HasLinks | nfs3.HasSymlinks | nfs3.Homogeneous | nfs3.CanSetTime
 	return c.describe(args.Handle, &result.Attr)
 }
 
-func (c *nfsCall) pathConf(args *nfs3.HandleArgs, result *nfs3.PathConfResult) error {
+func (c *call) pathConf(args *nfs3.HandleArgs, result *nfs3.PathConfResult) error {
 	result.MaxLinks, result.MaxName = math.MaxInt32, vfs.MaxName
 	result.NoTruncation, result.ChownRestricted, result.CasePreserving = true, true, true
 	return c.describe(args.Handle, &result.Attr)

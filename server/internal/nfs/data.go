@@ -1,4 +1,4 @@
-package server
+package nfs
 
 import (
 	"math"
@@ -10,24 +10,24 @@ import (
 	"github.com/crfs/crfs/persist"
 )
 
-// nfsMaxTransferBytes is the most that Linux moves in one READ or WRITE.
-const nfsMaxTransferBytes = 1 << 20
+// maxTransferBytes is the most that Linux moves in one READ or WRITE.
+const maxTransferBytes = 1 << 20
 
-// nfsPayload is the data of a WRITE or the path of a SYMLINK.
-type nfsPayload struct {
+// payload is the data of a WRITE or the path of a SYMLINK.
+type payload struct {
 	vfs.Batch                // only a WRITE has runs
 	space     *persist.Space // holds Data, if that is in the store already
 	err       error          // why the store's memory could not be read
 }
 
-func (p *nfsPayload) release() {
+func (p *payload) release() {
 	if p.space != nil {
 		p.space.Release()
 	}
 }
 
-// nfsPayloadBytes returns the size of the payload that args announce.
-func nfsPayloadBytes(args nfs3.Args) int {
+// announcedBytes returns the size of the payload that args announce.
+func announcedBytes(args nfs3.Args) int {
 	switch args := args.(type) {
 	case *nfs3.WriteArgs:
 		return int(args.Count)
@@ -39,15 +39,15 @@ func nfsPayloadBytes(args nfs3.Args) int {
 
 // receive fetches the call's payload. NFS carries no checksums, so a write is
 // protected only from here on.
-func (c *nfsCall) receive(args nfs3.Args) (err error) {
+func (c *call) receive(args nfs3.Args) (err error) {
 	sizeBytes := c.req.PayloadBytes()
 	if sizeBytes == 0 {
 		return nil
 	}
 	write, isWrite := args.(*nfs3.WriteArgs)
-	if isWrite && sizeBytes >= minInPlaceBytes && c.conn.reachesStore() {
+	if isWrite && c.service.config.InPlace(*c.peer, sizeBytes) {
 		// Whatever stops a reservation, the ordinary write copes with or reports.
-		if space, err := c.service.server.store.Reserve(sizeBytes); err == nil {
+		if space, err := c.service.config.Store.Reserve(sizeBytes); err == nil {
 			c.in.space = space
 			return c.receiveInPlace(space.Bytes()[:sizeBytes], int64(write.Offset))
 		}
@@ -58,7 +58,7 @@ func (c *nfsCall) receive(args nfs3.Args) (err error) {
 	return err
 }
 
-func (c *nfsCall) receiveInPlace(memory []byte, offset int64) (err error) {
+func (c *call) receiveInPlace(memory []byte, offset int64) (err error) {
 	c.in.err = offheap.Guard(func() {
 		if err = c.req.PayloadInto(memory); err == nil {
 			c.in.Batch = vfs.NewBatch(memory, offset)
@@ -67,7 +67,7 @@ func (c *nfsCall) receiveInPlace(memory []byte, offset int64) (err error) {
 	return err
 }
 
-func (c *nfsCall) write(args *nfs3.WriteArgs, result *nfs3.WriteResult) error {
+func (c *call) write(args *nfs3.WriteArgs, result *nfs3.WriteResult) error {
 	attr, err := c.applyWrite(args)
 	if err != nil {
 		result.WCC = c.wccOf(args.Handle)
@@ -82,7 +82,7 @@ func (c *nfsCall) write(args *nfs3.WriteArgs, result *nfs3.WriteResult) error {
 	return nil
 }
 
-func (c *nfsCall) applyWrite(args *nfs3.WriteArgs) (vfs.Attr, error) {
+func (c *call) applyWrite(args *nfs3.WriteArgs) (vfs.Attr, error) {
 	file, err := c.fs.Stateless(c.who, args.Handle, vfs.Write)
 	if err != nil {
 		return vfs.Attr{}, err
@@ -104,18 +104,18 @@ func (c *nfsCall) applyWrite(args *nfs3.WriteArgs) (vfs.Attr, error) {
 
 // verifier changes whenever unstable writes may have been lost, which takes
 // opening the store again: one that has failed answers no more COMMITs.
-func (c *nfsCall) verifier() nfs3.Verifier { return nfs3.Verifier(c.service.server.store.Verifier()) }
+func (c *call) verifier() nfs3.Verifier { return nfs3.Verifier(c.service.config.Store.Verifier()) }
 
-func (c *nfsCall) commit(args *nfs3.RangeArgs, result *nfs3.CommitResult) error {
+func (c *call) commit(args *nfs3.RangeArgs, result *nfs3.CommitResult) error {
 	if err := c.describe(args.Handle, &result.WCC.After); err != nil {
 		return err
 	}
 	c.service.commits.Add(1)
 	result.Verifier = c.verifier()
-	return c.service.server.store.Sync()
+	return c.service.config.Store.Sync()
 }
 
-func (c *nfsCall) read(args *nfs3.RangeArgs, result *nfs3.ReadResult) error {
+func (c *call) read(args *nfs3.RangeArgs, result *nfs3.ReadResult) error {
 	data, err := c.readRange(args)
 	if result.Attr = c.postOpOf(args.Handle); err != nil {
 		return err
@@ -123,29 +123,29 @@ func (c *nfsCall) read(args *nfs3.RangeArgs, result *nfs3.ReadResult) error {
 	c.service.readBytes.Add(uint64(len(data)))
 	c.out, result.Count = data, uint32(len(data))
 	// A short read met the end, even if the file has grown since.
-	result.EOF = result.Count < min(args.Count, nfsMaxTransferBytes) ||
+	result.EOF = result.Count < min(args.Count, maxTransferBytes) ||
 		result.Attr.Present && args.Offset+uint64(len(data)) >= uint64(result.Attr.Size)
 	return nil
 }
 
-func (c *nfsCall) readRange(args *nfs3.RangeArgs) ([]byte, error) {
+func (c *call) readRange(args *nfs3.RangeArgs) ([]byte, error) {
 	file, err := c.fs.Stateless(c.who, args.Handle, vfs.Read)
 	if err != nil || args.Count == 0 || args.Offset >= math.MaxInt64 {
 		return nil, err
 	}
-	sizeBytes := int(min(uint64(args.Count), nfsMaxTransferBytes, math.MaxInt64-args.Offset))
+	sizeBytes := int(min(uint64(args.Count), maxTransferBytes, math.MaxInt64-args.Offset))
 	buffer, err := c.req.Buffer(sizeBytes)
 	if err != nil {
 		return nil, vfs.ErrLater // the transport has ended the call
 	}
 	filled, err := file.Read(buffer[:sizeBytes], int64(args.Offset))
 	if err != nil {
-		c.service.server.checkpoints.AwaitDamageMarks()
+		c.service.config.Checkpoints.AwaitDamageMarks()
 	}
 	return buffer[:filled], err
 }
 
-func (c *nfsCall) readLink(args *nfs3.HandleArgs, result *nfs3.ReadLinkResult) error {
+func (c *call) readLink(args *nfs3.HandleArgs, result *nfs3.ReadLinkResult) error {
 	target, err := c.fs.ReadLink(c.who, args.Handle)
 	if result.Attr = c.postOpOf(args.Handle); err != nil {
 		return err

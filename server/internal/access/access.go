@@ -1,4 +1,6 @@
-package server
+// Package access holds a server's exports, and the rules that every program
+// applies to them: which hosts may enter, and as whom their callers act.
+package access
 
 import (
 	"net/netip"
@@ -13,32 +15,45 @@ import (
 // nobody is the user and group of a squashed or anonymous caller.
 const nobody = 65534
 
-// export is an Export joined to its tree in the store.
-type export struct {
-	Export
-	fs persist.Export
+// Rules has the fields of a server.Export, which documents them.
+type Rules struct {
+	Name         string
+	Allow        []netip.Prefix
+	ReadOnly     bool
+	NoRootSquash bool
+	QuotaBytes   int64
+	Key          []byte
 }
 
-// exportNamed finds the export that a client asks for.
-func (s *Server) exportNamed(name string) (*export, error) {
-	for _, e := range s.exports {
+// Export is a tree of the store and its rules.
+type Export struct {
+	Rules
+	FS persist.Export
+}
+
+// Exports is all that a server offers. It is never empty.
+type Exports []*Export
+
+// Named finds the export that a client asks for.
+func (all Exports) Named(name string) (*Export, error) {
+	for _, e := range all {
 		if e.Name == name {
 			return e, nil
 		}
 	}
 	if name == "" {
-		return s.exports[0], nil
+		return all[0], nil
 	}
 	return nil, vfs.Errorf(syscall.ENOENT, "the server has no export named %q; check the URL against its configuration", name)
 }
 
-// exportOf finds the export that a handle belongs to.
-func (s *Server) exportOf(h vfs.Handle) (*export, error) {
-	tree, err := s.store.ExportOf(h)
+// Of finds the export that a handle belongs to.
+func (all Exports) Of(store *persist.Store, h vfs.Handle) (*Export, error) {
+	tree, err := store.ExportOf(h)
 	if err != nil {
 		return nil, err
 	}
-	for _, e := range s.exports {
+	for _, e := range all {
 		if e.Name == tree.Name() {
 			return e, nil
 		}
@@ -46,8 +61,8 @@ func (s *Server) exportOf(h vfs.Handle) (*export, error) {
 	return nil, syscall.ESTALE
 }
 
-// admits reports whether the export is open to the peer's host.
-func (e *export) admits(peer oncrpc.Peer) bool {
+// Admits reports whether the export is open to the peer's host.
+func (e *Export) Admits(peer oncrpc.Peer) bool {
 	if peer.Process != nil {
 		return true
 	}
@@ -58,18 +73,18 @@ func (e *export) admits(peer oncrpc.Peer) bool {
 	return slices.ContainsFunc(e.Allow, func(network netip.Prefix) bool { return network.Contains(host) })
 }
 
-// checkHost refuses a connection whose host the export does not admit.
-func (c *conn) checkHost(e *export) error {
-	if e.admits(c.peer) {
+// CheckHost refuses a peer whose host the export does not admit.
+func (e *Export) CheckHost(peer oncrpc.Peer) error {
+	if e.Admits(peer) {
 		return nil
 	}
-	return vfs.Errorf(syscall.EACCES, "the server does not admit %s; add its network to crfsd's --allow, or to the export's", c.peer.Addr.Addr().Unmap())
+	return vfs.Errorf(syscall.EACCES, "the server does not admit %s; add its network to crfsd's --allow, or to the export's", peer.Addr.Addr().Unmap())
 }
 
-// stockCaller applies every access rule but ReadOnly to a call from a stock
+// NFSCaller applies every access rule but ReadOnly to a call from a stock
 // NFS client, and returns who it acts as.
-func (c *conn) stockCaller(e *export, auth oncrpc.Auth) (vfs.Cred, error) {
-	if err := c.checkHost(e); err != nil {
+func (e *Export) NFSCaller(peer oncrpc.Peer, auth oncrpc.Auth) (vfs.Cred, error) {
+	if err := e.CheckHost(peer); err != nil {
 		return vfs.Cred{}, err
 	}
 	if len(e.Key) > 0 {
@@ -78,12 +93,13 @@ func (c *conn) stockCaller(e *export, auth oncrpc.Auth) (vfs.Cred, error) {
 	if !auth.Sys {
 		return vfs.Cred{UID: nobody, GID: nobody}, nil
 	}
-	return c.caller(e, vfs.Cred{UID: auth.UID, GID: auth.GID, Groups: auth.Groups})
+	return e.Caller(peer.Process, vfs.Cred{UID: auth.UID, GID: auth.GID, Groups: auth.Groups})
 }
 
-// caller turns who a call claims to be into who it acts as.
-func (c *conn) caller(e *export, claimed vfs.Cred) (vfs.Cred, error) {
-	switch process := c.peer.Process; {
+// Caller turns who a call claims to be into who it acts as. Only a peer on shm
+// has a process.
+func (e *Export) Caller(process *oncrpc.Auth, claimed vfs.Cred) (vfs.Cred, error) {
+	switch {
 	case process != nil && process.UID != 0:
 		return confine(claimed, process)
 	case process != nil || e.NoRootSquash:

@@ -1,4 +1,4 @@
-package server
+package nfs
 
 import (
 	"github.com/crfs/crfs/internal/rpc/nfs3"
@@ -7,36 +7,36 @@ import (
 )
 
 const (
-	nfsMaxListingBytes = 64 << 10
+	maxListingBytes = 64 << 10
 	// The least that an entry takes in a listing, and in one with attributes.
-	nfsEntryBytes, nfsPlusEntryBytes = 28, 28 + 4 + nfs3.AttrBytes + 12
+	entryBytes, plusEntryBytes = 28, 28 + 4 + nfs3.AttrBytes + 12
 
 	// The store never gives out these cookies. Its own never go stale, so the
 	// cookie verifier is always zero.
-	nfsDotCookie, nfsDotDotCookie = 1, 2
+	dotCookie, dotDotCookie = 1, 2
 )
 
-// nfsReadDirPlusArgs gives the arguments of READDIRPLUS a type of their own.
-type nfsReadDirPlusArgs struct{ nfs3.ReadDirArgs }
+// readDirPlusArgs gives the arguments of READDIRPLUS a type of their own.
+type readDirPlusArgs struct{ nfs3.ReadDirArgs }
 
-func (a *nfsReadDirPlusArgs) Code(c *xdr.Codec) {
+func (a *readDirPlusArgs) Code(c *xdr.Codec) {
 	a.Plus = true
 	a.ReadDirArgs.Code(c)
 }
 
-func (c *nfsCall) readDirPlus(args *nfsReadDirPlusArgs, result *nfs3.ReadDirResult) error {
+func (c *call) readDirPlus(args *readDirPlusArgs, result *nfs3.ReadDirResult) error {
 	return c.readDir(&args.ReadDirArgs, result)
 }
 
-func (c *nfsCall) readDir(args *nfs3.ReadDirArgs, result *nfs3.ReadDirResult) error {
+func (c *call) readDir(args *nfs3.ReadDirArgs, result *nfs3.ReadDirResult) error {
 	// As in lookup, the directory's attributes must not be newer than its names.
 	if err := c.describe(args.Dir, &result.Dir); err != nil {
 		return err
 	}
-	room := int(min(args.MaxBytes, nfsMaxListingBytes)) - nfs3.EmptyListingBytes
-	limit := room / nfsEntryBytes
+	room := int(min(args.MaxBytes, maxListingBytes)) - nfs3.EmptyListingBytes
+	limit := room / entryBytes
 	if args.Plus {
-		limit = room / nfsPlusEntryBytes
+		limit = room / plusEntryBytes
 	}
 	page, err := c.pageWithDots(args, result.Dir.Ino, max(limit, 1))
 	if err != nil {
@@ -64,8 +64,8 @@ func (c *nfsCall) readDir(args *nfs3.ReadDirArgs, result *nfs3.ReadDirResult) er
 }
 
 // pageWithDots lists a directory as NFS does: "." and ".." come first.
-func (c *nfsCall) pageWithDots(args *nfs3.ReadDirArgs, ino uint64, limit int) (vfs.DirPage, error) {
-	if args.Cookie > nfsDotDotCookie {
+func (c *call) pageWithDots(args *nfs3.ReadDirArgs, ino uint64, limit int) (vfs.DirPage, error) {
+	if args.Cookie > dotDotCookie {
 		return c.fs.ReadDir(c.who, args.Dir, args.Cookie, limit)
 	}
 	page, err := c.fs.ReadDir(c.who, args.Dir, 0, limit)
@@ -75,8 +75,8 @@ func (c *nfsCall) pageWithDots(args *nfs3.ReadDirArgs, ino uint64, limit int) (v
 	// Listing needs only the right to read, so the parent is found as root.
 	parent, err := c.fs.Lookup(vfs.Cred{}, args.Dir, "..")
 	dots := []vfs.DirEntry{
-		{Name: ".", Ino: ino, Cookie: nfsDotCookie},
-		{Name: "..", Ino: parent.Attr.Ino, Cookie: nfsDotDotCookie},
+		{Name: ".", Ino: ino, Cookie: dotCookie},
+		{Name: "..", Ino: parent.Attr.Ino, Cookie: dotDotCookie},
 	}
 	page.Entries = append(dots[args.Cookie:], page.Entries...)
 	return page, err

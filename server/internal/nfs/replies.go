@@ -1,4 +1,4 @@
-package server
+package nfs
 
 import (
 	"hash/maphash"
@@ -12,13 +12,13 @@ import (
 )
 
 const (
-	nfsRepliesKept   = 16384 // of WRITEs, and as many of other calls: 20 MB in all
-	nfsReplyLifetime = 120 * time.Second
+	repliesKept   = 16384 // of WRITEs, and as many of other calls: 20 MB in all
+	replyLifetime = 120 * time.Second
 )
 
-// nfsReplyKey recognises a call that is sent again. It leaves out the client's
+// replyKey recognises a call that is sent again. It leaves out the client's
 // port, which changes when an RDMA client reconnects.
-type nfsReplyKey struct {
+type replyKey struct {
 	host      netip.Addr
 	transport string
 	uid       uint32
@@ -27,11 +27,11 @@ type nfsReplyKey struct {
 	contents  uint64 // a hash of the arguments and the payload
 }
 
-var nfsHashSeed = maphash.MakeSeed()
+var hashSeed = maphash.MakeSeed()
 
-func (c *nfsCall) replyKey() nfsReplyKey {
+func (c *call) replyKey() replyKey {
 	var hash maphash.Hash
-	hash.SetSeed(nfsHashSeed)
+	hash.SetSeed(hashSeed)
 	_, _ = hash.Write(c.req.Args) // it cannot fail
 	if c.in.Runs == nil {
 		_, _ = hash.Write(c.in.Data)
@@ -39,37 +39,37 @@ func (c *nfsCall) replyKey() nfsReplyKey {
 	for _, run := range c.in.Runs {
 		maphash.WriteComparable(&hash, run.Sum)
 	}
-	return nfsReplyKey{
-		host: c.conn.peer.Addr.Addr(), transport: c.conn.peer.Transport,
+	return replyKey{
+		host: c.peer.Addr.Addr(), transport: c.peer.Transport,
 		uid: c.who.UID, xid: c.req.XID, procedure: c.req.Number, contents: hash.Sum64(),
 	}
 }
 
-type nfsReply struct {
+type cachedReply struct {
 	done     sync.WaitGroup
 	results  []byte
 	finished time.Time
 }
 
-// nfsReplyCache is the duplicate request cache. A client that hears no answer
+// replyCache is the duplicate request cache. A client that hears no answer
 // sends its call again; running it twice would fail a REMOVE that had worked,
 // or let an old WRITE undo a newer one.
-type nfsReplyCache struct {
+type replyCache struct {
 	mu      sync.Mutex
-	running map[nfsReplyKey]*nfsReply // as many as the transports allow calls
+	running map[replyKey]*cachedReply // as many as the transports allow calls
 	// A checkpoint's flood of WRITEs must not push the other replies out.
-	writes, others *simplelru.LRU[nfsReplyKey, *nfsReply]
+	writes, others *simplelru.LRU[replyKey, *cachedReply]
 }
 
-func newNFSReplyCache() *nfsReplyCache {
-	return &nfsReplyCache{
-		running: map[nfsReplyKey]*nfsReply{},
-		writes:  nfsBoundedMap[nfsReplyKey, *nfsReply](nfsRepliesKept),
-		others:  nfsBoundedMap[nfsReplyKey, *nfsReply](nfsRepliesKept),
+func newReplyCache() *replyCache {
+	return &replyCache{
+		running: map[replyKey]*cachedReply{},
+		writes:  boundedMap[replyKey, *cachedReply](repliesKept),
+		others:  boundedMap[replyKey, *cachedReply](repliesKept),
 	}
 }
 
-func nfsBoundedMap[K comparable, V any](limit int) *simplelru.LRU[K, V] {
+func boundedMap[K comparable, V any](limit int) *simplelru.LRU[K, V] {
 	bounded, err := simplelru.NewLRU[K, V](limit, nil)
 	if err != nil {
 		panic(err) // the limit is a positive constant
@@ -82,14 +82,14 @@ func nfsBoundedMap[K comparable, V any](limit int) *simplelru.LRU[K, V] {
 //
 // A duplicate of a running call waits for it. Dropping it would cost the client
 // a whole time-out, since the first answer goes to a connection that has died.
-func (r *nfsReplyCache) once(key nfsReplyKey, run func() (results []byte, final bool)) (results []byte, duplicate bool) {
+func (r *replyCache) once(key replyKey, run func() (results []byte, final bool)) (results []byte, duplicate bool) {
 	finished := r.others
 	if key.procedure == nfs3.ProcWrite {
 		finished = r.writes
 	}
 	r.mu.Lock()
 	reply := r.running[key]
-	if old, ok := finished.Peek(key); ok && time.Since(old.finished) < nfsReplyLifetime {
+	if old, ok := finished.Peek(key); ok && time.Since(old.finished) < replyLifetime {
 		reply = old
 	}
 	if reply != nil {
@@ -97,7 +97,7 @@ func (r *nfsReplyCache) once(key nfsReplyKey, run func() (results []byte, final 
 		reply.done.Wait()
 		return reply.results, true
 	}
-	reply = &nfsReply{}
+	reply = &cachedReply{}
 	reply.done.Add(1)
 	r.running[key] = reply
 	r.mu.Unlock()
