@@ -11,6 +11,7 @@ import (
 	"github.com/crfs/crfs/internal/rpc/fabric/shm"
 	"github.com/crfs/crfs/internal/rpc/oncrpc"
 	"github.com/crfs/crfs/internal/rpc/oncrpc/echo"
+	"github.com/crfs/crfs/internal/rpc/xdr"
 	"github.com/crfs/crfs/internal/testenv"
 )
 
@@ -111,7 +112,7 @@ func startRead(t testing.TB, conn *Conn, server *peer) (into []byte, h header, d
 
 func TestClientChecksReplies(t *testing.T) {
 	conn, server := serveByHand(t)
-	results := appendWords(oncrpc.AppendReply(nil, 7), readBytes)
+	results := xdr.AppendWords(oncrpc.AppendReply(nil, 7), readBytes)
 	filled := func(sizeBytes uint32) chunk { return chunk{{Length: sizeBytes}} }
 	for name, message := range map[string][]byte{
 		"ERR_CHUNK":                 frame(header{kind: kindError, code: codeChunk}),
@@ -124,7 +125,7 @@ func TestClientChecksReplies(t *testing.T) {
 		"NOMSG and no reply chunk":  frame(header{kind: kindNoMessage}),
 		"MSG and a reply chunk":     frame(header{hasReply: true, reply: filled(28)}, results),
 		"a payload that is nowhere": frame(header{}, results),
-		"more than was asked for":   frame(header{}, appendWords(oncrpc.AppendReply(nil, 7), readBytes+1)),
+		"more than was asked for":   frame(header{}, xdr.AppendWords(oncrpc.AppendReply(nil, 7), readBytes+1)),
 		"differing XIDs":            frame(header{}, oncrpc.AppendReply(nil, 8)),
 	} {
 		_, _, done := startRead(t, conn, server)
@@ -150,7 +151,7 @@ func TestClientChecksReplies(t *testing.T) {
 
 func FuzzClient(f *testing.F) {
 	for _, h := range headerLayouts {
-		f.Add(frame(h, appendWords(oncrpc.AppendReply(nil, 7), 16)))
+		f.Add(frame(h, xdr.AppendWords(oncrpc.AppendReply(nil, 7), 16)))
 	}
 	f.Fuzz(func(t *testing.T, message []byte) {
 		conn, server := serveByHand(t)

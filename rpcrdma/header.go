@@ -104,19 +104,12 @@ func (h *header) reset(xid uint32, k kind) {
 	}
 }
 
-func appendWords(buf []byte, words ...uint32) []byte {
-	for _, word := range words {
-		buf = binary.BigEndian.AppendUint32(buf, word)
-	}
-	return buf
-}
-
 func appendSegment(buf []byte, s fabric.Remote) []byte {
-	return appendWords(buf, s.Key, s.Length, uint32(s.Addr>>32), uint32(s.Addr))
+	return xdr.AppendWords(buf, s.Key, s.Length, uint32(s.Addr>>32), uint32(s.Addr))
 }
 
 func appendChunk(buf []byte, c chunk) []byte {
-	buf = appendWords(buf, uint32(len(c)))
+	buf = xdr.AppendWords(buf, uint32(len(c)))
 	for _, segment := range c {
 		buf = appendSegment(buf, segment)
 	}
@@ -124,30 +117,30 @@ func appendChunk(buf []byte, c chunk) []byte {
 }
 
 func (h *header) append(buf []byte) []byte {
-	buf = appendWords(buf, h.xid, h.version, h.credits, uint32(h.kind))
+	buf = xdr.AppendWords(buf, h.xid, h.version, h.credits, uint32(h.kind))
 	switch {
 	case h.kind == kindError && h.code == codeVersion:
-		return appendWords(buf, h.code, protocolVersion, protocolVersion)
+		return xdr.AppendWords(buf, h.code, protocolVersion, protocolVersion)
 	case h.kind == kindError:
-		return appendWords(buf, h.code)
+		return xdr.AppendWords(buf, h.code)
 	case h.kind == kindControl:
-		return appendChunk(appendWords(buf, h.code, 0), h.fast)
+		return appendChunk(xdr.AppendWords(buf, h.code, 0), h.fast)
 	}
 	for _, segment := range h.whole {
-		buf = appendSegment(appendWords(buf, 1, 0), segment)
+		buf = appendSegment(xdr.AppendWords(buf, 1, 0), segment)
 	}
 	for _, segment := range h.read {
-		buf = appendSegment(appendWords(buf, 1, h.position), segment)
+		buf = appendSegment(xdr.AppendWords(buf, 1, h.position), segment)
 	}
-	buf = appendWords(buf, 0)
+	buf = xdr.AppendWords(buf, 0)
 	if h.hasWrite {
-		buf = appendChunk(appendWords(buf, 1), h.write)
+		buf = appendChunk(xdr.AppendWords(buf, 1), h.write)
 	}
-	buf = appendWords(buf, 0)
+	buf = xdr.AppendWords(buf, 0)
 	if h.hasReply {
-		return appendChunk(appendWords(buf, 1), h.reply)
+		return appendChunk(xdr.AppendWords(buf, 1), h.reply)
 	}
-	return appendWords(buf, 0)
+	return xdr.AppendWords(buf, 0)
 }
 
 // setCredits changes the credits of an encoded header.
@@ -161,17 +154,10 @@ func peek(message []byte) (xid uint32, credits int, k kind) {
 	return order.Uint32(message), int(order.Uint32(message[8:])), kind(order.Uint32(message[12:]))
 }
 
-// word avoids Codec.Uint32, which would move its arguments to the heap.
-func word(c *xdr.Codec) uint32 {
-	var encoded [4]byte
-	c.Fixed(encoded[:])
-	return binary.BigEndian.Uint32(encoded[:])
-}
-
 func present(c *xdr.Codec) (v bool) { return c.Bool(&v) }
 
 func readSegment(c *xdr.Codec, onto chunk) chunk {
-	segment := fabric.Remote{Key: word(c), Length: word(c), Addr: uint64(word(c))<<32 | uint64(word(c))}
+	segment := fabric.Remote{Key: c.Next(), Length: c.Next(), Addr: uint64(c.Next())<<32 | uint64(c.Next())}
 	if len(onto) == maxSegments {
 		c.Fail("too many segments")
 		return onto
@@ -180,7 +166,7 @@ func readSegment(c *xdr.Codec, onto chunk) chunk {
 }
 
 func readChunk(c *xdr.Codec, onto chunk) chunk {
-	for count := word(c); count > 0 && c.Err() == nil; count-- {
+	for count := c.Next(); count > 0 && c.Err() == nil; count-- {
 		onto = readSegment(c, onto)
 	}
 	return onto
@@ -189,8 +175,8 @@ func readChunk(c *xdr.Codec, onto chunk) chunk {
 // parse fills h and returns what follows it. It fails with errVersion or errChunk.
 func (h *header) parse(message []byte) (rest []byte, err error) {
 	c := xdr.Decoder(message)
-	h.reset(word(c), 0)
-	h.version, h.credits, h.kind = word(c), word(c), kind(word(c))
+	h.reset(c.Next(), 0)
+	h.version, h.credits, h.kind = c.Next(), c.Next(), kind(c.Next())
 	if h.version != protocolVersion {
 		return nil, errVersion
 	}
@@ -198,10 +184,10 @@ func (h *header) parse(message []byte) (rest []byte, err error) {
 	case kindMessage, kindNoMessage, kindDone:
 		h.parseLists(c)
 	case kindError:
-		h.code = word(c)
+		h.code = c.Next()
 	case kindControl:
-		h.code = word(c)
-		word(c)
+		h.code = c.Next()
+		c.Next()
 		h.fast = readChunk(c, h.fast)
 	default:
 		c.Fail("an unknown kind of message")
@@ -214,7 +200,7 @@ func (h *header) parse(message []byte) (rest []byte, err error) {
 
 func (h *header) parseLists(c *xdr.Codec) {
 	for present(c) {
-		switch position := word(c); {
+		switch position := c.Next(); {
 		case position == 0:
 			h.whole = readSegment(c, h.whole)
 		case position%4 != 0:

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"log/slog"
-	"net"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -14,12 +13,9 @@ import (
 	"github.com/crfs/crfs/internal/rpc/oncrpc"
 )
 
-const (
-	acceptRetryDelay = 50 * time.Millisecond
-	// hoardingPatience times Limits.Patience is how long an idle connection
-	// may keep spare credits while others go without.
-	hoardingPatience = 10
-)
+// idleCreditFactor times Limits.Patience is how long an idle connection may
+// keep spare credits while others go without.
+const idleCreditFactor = 10
 
 // ListenOptions tunes the serving end. Zero is the default.
 type ListenOptions struct {
@@ -100,7 +96,7 @@ func Listen(on fabric.Fabric, address string, service oncrpc.Service, memory Mem
 		l.log.Warn("fewer RDMA connections fit than the limit allows; "+fabric.MemlockRemedy, "connections", l.receives.reserved)
 	}
 	l.ctx, l.stop = context.WithCancel(context.Background())
-	l.running.Go(l.accept)
+	l.running.Go(func() { oncrpc.AcceptAll(l.listener.Accept, l.serve, &l.running, l.log) })
 	return l, nil
 }
 
@@ -124,24 +120,6 @@ func (l *Listener) Close() error {
 	err := l.listener.Close()
 	l.running.Wait()
 	return errors.Join(err, l.fast.arena.Close())
-}
-
-func (l *Listener) accept() {
-	for failing := false; ; {
-		request, err := l.listener.Accept()
-		switch {
-		case errors.Is(err, net.ErrClosed):
-			return
-		case err == nil:
-			l.running.Go(func() { l.serve(request) })
-		default:
-			if !failing {
-				l.log.Warn("cannot accept connections for now", "error", err)
-			}
-			time.Sleep(acceptRetryDelay)
-		}
-		failing = err != nil
-	}
 }
 
 func (l *Listener) serve(request fabric.Request) {
@@ -187,22 +165,18 @@ func (l *Listener) track(s *servedConn) (untrack func()) {
 	}
 }
 
-var started = time.Now()
-
-func now() time.Duration { return time.Since(started) }
-
 // recallCredits is called when spares have run out. A crfs client gives them
 // back by itself. From any other, the protocol has one way to take them: close
 // the connection, which the client makes anew when it next has a call.
 func (l *Listener) recallCredits() {
 	patience, swept := l.resources.Limits.Patience, l.sweptAt.Load()
-	if now()-time.Duration(swept) < patience || !l.sweptAt.CompareAndSwap(swept, int64(now())) {
+	if oncrpc.Now()-time.Duration(swept) < patience || !l.sweptAt.CompareAndSwap(swept, int64(oncrpc.Now())) {
 		return
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for s := range l.conns {
-		if s.hoards(hoardingPatience * patience) {
+		if s.hoards(idleCreditFactor * patience) {
 			l.recalled.Add(1)
 			s.drop()
 		}

@@ -51,7 +51,7 @@ func (x *exchange) receive() (isCall bool, err error) {
 	if !errors.Is(fault, errVersion) && (h.kind == kindDone || h.kind == kindError) {
 		return false, nil
 	}
-	unanswered, err := s.heard(now())
+	unanswered, err := s.heard(oncrpc.Now())
 	switch {
 	case err != nil:
 		return false, err

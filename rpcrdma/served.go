@@ -133,7 +133,7 @@ func (s *servedConn) heard(at time.Duration) (unanswered int, err error) {
 func (s *servedConn) hoards(idleFor time.Duration) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.spares > 0 && s.unanswered == 0 && now()-s.heardAt > idleFor
+	return s.spares > 0 && s.unanswered == 0 && oncrpc.Now()-s.heardAt > idleFor
 }
 
 // answer sends an encoded message, with a new grant in its header.

@@ -33,10 +33,10 @@ func (d *Daemon) MountCommands() (commands []string) {
 		for _, url := range urls {
 			url.Export = strings.Trim(export.Name, "/")
 			if export.KeyFile != "" {
-				commands = append(commands, fmt.Sprintf("crfs mount --server %s --key-file %s %s", quote(url.String()), quote(export.KeyFile), exampleMountPoint))
+				commands = append(commands, fmt.Sprintf("crfs mount --server %s --key-file %s %s", nfs3.ShellWord(url.String()), nfs3.ShellWord(export.KeyFile), exampleMountPoint))
 				continue
 			}
-			commands = append(commands, fmt.Sprintf("crfs mount --server %s %s", quote(url.String()), exampleMountPoint))
+			commands = append(commands, fmt.Sprintf("crfs mount --server %s %s", nfs3.ShellWord(url.String()), exampleMountPoint))
 			if url.Scheme != link.SHM && tcp >= 0 {
 				target := nfs3.Target{RDMA: url.Scheme == link.RDMA, Host: url.Host, Port: url.Port, MountPort: urls[tcp].Port, Export: url.Export}
 				if urls[tcp].Host != url.Host {
@@ -60,13 +60,6 @@ func (d *Daemon) asClientsSeeIt(url link.URL) link.URL {
 		url.Host = cmp.Or(name, url.Host)
 	}
 	return url
-}
-
-func quote(word string) string {
-	if !strings.ContainsAny(word, " \t\n'\"\\$`&|;<>()[]{}*?!#~") {
-		return word
-	}
-	return "'" + strings.ReplaceAll(word, "'", `'\''`) + "'"
 }
 
 // register tells this host's rpcbind, if one runs, of the first TCP listener.

@@ -88,11 +88,10 @@ func (s *Stack) Close() error { return errors.Join(s.stop(), s.Device.Close()) }
 func (s *Stack) Abandon() error { return errors.Join(s.stop(), abandon(s.Device)) }
 
 func (s *Stack) stop() (err error) {
-	s.gate.endStart()
+	s.gate.open(nil)
 	for _, listener := range s.Listeners {
-		err = errors.Join(err, listener.Close())
+		err = errors.Join(err, listener.Close()) // waits for its calls
 	}
-	s.gate.shut()
 	err = errors.Join(err, s.CloseStore())
 	if s.resources != nil {
 		err = errors.Join(err, s.resources.Close())

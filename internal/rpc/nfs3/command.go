@@ -38,7 +38,7 @@ func (t Target) MountCommand(dir string) string {
 	}
 	options := fmt.Sprintf("vers=3,proto=%s,port=%d,mountproto=%s%s,mountport=%d,mountvers=3,nolock,noacl",
 		proto, t.Port, mountProto, mountHost, t.MountPort)
-	return fmt.Sprintf("mount -t nfs -o %s %s %s", shellWord(options), shellWord(host+":/"+t.Export), shellWord(dir))
+	return fmt.Sprintf("mount -t nfs -o %s %s %s", ShellWord(options), ShellWord(host+":/"+t.Export), ShellWord(dir))
 }
 
 func isIPv6(host string) bool {
@@ -48,7 +48,8 @@ func isIPv6(host string) bool {
 
 var plainWord = regexp.MustCompile(`^[\w@%+=:,./-]+$`)
 
-func shellWord(word string) string {
+// ShellWord quotes a word for a shell, if it needs that.
+func ShellWord(word string) string {
 	if plainWord.MatchString(word) {
 		return word
 	}

@@ -57,7 +57,7 @@ func (a *Account) BeginTransfer() {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if a.transfers++; a.transfers == 1 {
-		a.movedAt = now()
+		a.movedAt = Now()
 	}
 	if a.overdue == nil {
 		a.overdue = time.AfterFunc(a.resources.Limits.TransferTimeout, a.checkOverdue)
@@ -69,7 +69,7 @@ func (a *Account) EndTransfer() {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if a.transfers--; a.transfers > 0 {
-		a.movedAt = now()
+		a.movedAt = Now()
 	}
 }
 
@@ -77,7 +77,7 @@ func (a *Account) EndTransfer() {
 func (a *Account) moved() {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	a.movedAt = now()
+	a.movedAt = Now()
 }
 
 func (a *Account) stalledFor() time.Duration {
@@ -86,12 +86,12 @@ func (a *Account) stalledFor() time.Duration {
 	if a.transfers == 0 {
 		return 0
 	}
-	return now() - a.movedAt
+	return Now() - a.movedAt
 }
 
 func (a *Account) checkOverdue() {
 	a.mu.Lock()
-	active, left := a.transfers > 0, a.resources.Limits.TransferTimeout-(now()-a.movedAt)
+	active, left := a.transfers > 0, a.resources.Limits.TransferTimeout-(Now()-a.movedAt)
 	if active && left > 0 {
 		a.overdue.Reset(left)
 	} else {

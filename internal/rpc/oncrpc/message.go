@@ -33,30 +33,23 @@ const (
 // ErrMalformed is wrapped by the error for a message that breaks the protocol.
 var ErrMalformed = errors.New("malformed RPC message")
 
-func appendWords(buf []byte, words ...uint32) []byte {
-	for _, word := range words {
-		buf = binary.BigEndian.AppendUint32(buf, word)
-	}
-	return buf
-}
-
 // AppendCall appends what comes before a call's arguments.
 func AppendCall(buf []byte, call *Call) []byte {
-	buf = appendWords(buf, call.XID, typeCall, rpcVersion, call.Program, call.Version, call.Number)
+	buf = xdr.AppendWords(buf, call.XID, typeCall, rpcVersion, call.Program, call.Version, call.Number)
 	if call.Auth.Sys {
 		groups := call.Auth.Groups[:min(len(call.Auth.Groups), maxGroups)]
 		count := uint32(len(groups))
-		buf = appendWords(buf, flavorSys, 20+4*count, 0, 0, call.Auth.UID, call.Auth.GID, count)
-		buf = appendWords(buf, groups...)
+		buf = xdr.AppendWords(buf, flavorSys, 20+4*count, 0, 0, call.Auth.UID, call.Auth.GID, count)
+		buf = xdr.AppendWords(buf, groups...)
 	} else {
-		buf = appendWords(buf, flavorNone, 0)
+		buf = xdr.AppendWords(buf, flavorNone, 0)
 	}
-	return appendWords(buf, flavorNone, 0)
+	return xdr.AppendWords(buf, flavorNone, 0)
 }
 
 // AppendReply appends what comes before the results of a call that ran.
 func AppendReply(buf []byte, xid uint32) []byte {
-	return appendWords(buf, xid, typeReply, accepted, flavorNone, 0, 0)
+	return xdr.AppendWords(buf, xid, typeReply, accepted, flavorNone, 0, 0)
 }
 
 // AppendRefusal appends the whole reply to a call that did not run. A Denied
@@ -64,25 +57,18 @@ func AppendReply(buf []byte, xid uint32) []byte {
 func AppendRefusal(buf []byte, xid uint32, why Refusal) []byte {
 	switch {
 	case why.Code == Denied && why.High != 0:
-		return appendWords(buf, xid, typeReply, denied, rpcMismatch, why.Low, why.High)
+		return xdr.AppendWords(buf, xid, typeReply, denied, rpcMismatch, why.Low, why.High)
 	case why.Code == Denied:
-		return appendWords(buf, xid, typeReply, denied, authError, authTooWeak)
+		return xdr.AppendWords(buf, xid, typeReply, denied, authError, authTooWeak)
 	case why.Code == VersionMismatch:
-		return appendWords(buf, xid, typeReply, accepted, flavorNone, 0, uint32(why.Code), why.Low, why.High)
+		return xdr.AppendWords(buf, xid, typeReply, accepted, flavorNone, 0, uint32(why.Code), why.Low, why.High)
 	default:
-		return appendWords(buf, xid, typeReply, accepted, flavorNone, 0, uint32(why.Code))
+		return xdr.AppendWords(buf, xid, typeReply, accepted, flavorNone, 0, uint32(why.Code))
 	}
 }
 
-// word avoids Codec.Uint32, which would move its arguments to the heap.
-func word(c *xdr.Codec) uint32 {
-	var encoded [4]byte
-	c.Fixed(encoded[:])
-	return binary.BigEndian.Uint32(encoded[:])
-}
-
 func readAuth(c *xdr.Codec) (flavor uint32, body []byte) {
-	flavor = word(c)
+	flavor = c.Next()
 	c.Opaque(&body, maxAuthBytes)
 	return flavor, body
 }
@@ -92,15 +78,15 @@ func readAuth(c *xdr.Codec) (flavor uint32, body []byte) {
 // to the peer; after any other error there is no call to answer.
 func ParseCall(message []byte, req *Request) error {
 	c := xdr.Decoder(message)
-	req.XID = word(c)
-	kind, version := word(c), word(c)
+	req.XID = c.Next()
+	kind, version := c.Next(), c.Next()
 	if c.Err() != nil || kind != typeCall {
 		return fmt.Errorf("%w: it is not a call", ErrMalformed)
 	}
 	if version != rpcVersion {
 		return Refusal{Code: Denied, Low: rpcVersion, High: rpcVersion}
 	}
-	req.Procedure = Procedure{Program: word(c), Version: word(c), Number: word(c)}
+	req.Procedure = Procedure{Program: c.Next(), Version: c.Next(), Number: c.Next()}
 	flavor, credential := readAuth(c)
 	readAuth(c)
 	if c.Err() != nil {
@@ -116,13 +102,13 @@ func ParseCall(message []byte, req *Request) error {
 
 func parseAuthSys(body []byte, auth *Auth) bool {
 	c := xdr.Decoder(body)
-	word(c)
+	c.Next()
 	var machine []byte
 	c.Opaque(&machine, maxNameBytes)
-	auth.Sys, auth.UID, auth.GID = true, word(c), word(c)
-	count := word(c)
+	auth.Sys, auth.UID, auth.GID = true, c.Next(), c.Next()
+	count := c.Next()
 	for range min(count, maxGroups) {
-		auth.Groups = append(auth.Groups, word(c))
+		auth.Groups = append(auth.Groups, c.Next())
 	}
 	return c.Err() == nil && count <= maxGroups
 }
@@ -131,22 +117,22 @@ func parseAuthSys(body []byte, auth *Auth) bool {
 // Refusal the XID is valid too.
 func ParseReply(message []byte) (xid uint32, results []byte, err error) {
 	c := xdr.Decoder(message)
-	xid = word(c)
-	if word(c) != typeReply {
+	xid = c.Next()
+	if c.Next() != typeReply {
 		c.Fail("it is not a reply")
 	}
 	var why Refusal
-	switch word(c) {
+	switch c.Next() {
 	case accepted:
 		readAuth(c)
-		if why.Code = RefusalCode(word(c)); why.Code == VersionMismatch {
-			why.Low, why.High = word(c), word(c)
+		if why.Code = RefusalCode(c.Next()); why.Code == VersionMismatch {
+			why.Low, why.High = c.Next(), c.Next()
 		} else if why.Code > SystemError {
 			c.Fail("an unknown accept status")
 		}
 	case denied:
-		if why.Code = Denied; word(c) == rpcMismatch {
-			why.Low, why.High = word(c), word(c)
+		if why.Code = Denied; c.Next() == rpcMismatch {
+			why.Low, why.High = c.Next(), c.Next()
 		}
 	default:
 		c.Fail("an unknown reply status")

@@ -134,7 +134,7 @@ func (r *Resources) Open(disconnect func()) (*Account, error) {
 		r.refused.Add(1)
 		return nil, fmt.Errorf("the server is at its limit of %d connections", r.Limits.Connections)
 	}
-	a := &Account{resources: r, disconnect: disconnect, opened: now(), share: semaphore.NewWeighted(int64(r.shareBytes))}
+	a := &Account{resources: r, disconnect: disconnect, opened: Now(), share: semaphore.NewWeighted(int64(r.shareBytes))}
 	r.accounts[a] = struct{}{}
 	return a, nil
 }
@@ -147,7 +147,7 @@ func (r *Resources) LogRefusal(log *slog.Logger, peer Peer, why error) {
 
 func (r *Resources) evictSilent() bool {
 	for a := range r.accounts {
-		if !a.spoke.Load() && now()-a.opened > r.Limits.Patience {
+		if !a.spoke.Load() && Now()-a.opened > r.Limits.Patience {
 			r.evict(a)
 			return true
 		}
@@ -192,4 +192,5 @@ func (r *Resources) pressing(wait func()) {
 
 var started = time.Now()
 
-func now() time.Duration { return time.Since(started) }
+// Now is a monotonic clock whose readings fit in an atomic integer.
+func Now() time.Duration { return time.Since(started) }

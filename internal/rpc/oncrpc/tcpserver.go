@@ -37,7 +37,7 @@ func ListenTCP(address string, service Service, resources *Resources, log *slog.
 	}
 	l := &TCPListener{socket: socket, service: service, resources: resources, log: log}
 	l.ctx, l.stop = context.WithCancel(context.Background())
-	l.running.Go(l.accept)
+	l.running.Go(func() { AcceptAll(socket.Accept, l.serve, &l.running, log) })
 	return l, nil
 }
 
@@ -58,17 +58,19 @@ func addrPort(addr net.Addr) netip.AddrPort {
 	return netip.AddrPortFrom(mapped.Addr().Unmap(), mapped.Port())
 }
 
-func (l *TCPListener) accept() {
+// AcceptAll serves each connection in a goroutine of running, until accept
+// fails with net.ErrClosed.
+func AcceptAll[C any](accept func() (C, error), serve func(C), running *sync.WaitGroup, log *slog.Logger) {
 	for failing := false; ; {
-		socket, err := l.socket.Accept()
+		conn, err := accept()
 		switch {
 		case errors.Is(err, net.ErrClosed):
 			return
 		case err == nil:
-			l.running.Go(func() { l.serve(socket) })
+			running.Go(func() { serve(conn) })
 		default:
 			if !failing {
-				l.log.Warn("cannot accept connections for now", "error", err)
+				log.Warn("cannot accept connections for now", "error", err)
 			}
 			time.Sleep(acceptRetryDelay)
 		}

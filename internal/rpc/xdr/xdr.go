@@ -40,6 +40,14 @@ func Append(buf []byte, m Message) []byte {
 	return c.buf
 }
 
+// AppendWords appends the encoding of unsigned ints to buf.
+func AppendWords(buf []byte, words ...uint32) []byte {
+	for _, word := range words {
+		buf = binary.BigEndian.AppendUint32(buf, word)
+	}
+	return buf
+}
+
 // Decode fills m from the start of buf.
 func Decode(buf []byte, m Message) error {
 	c := Decoder(buf)
@@ -115,6 +123,9 @@ func (c *Codec) Uint32(v *uint32) {
 		*v = word
 	}
 }
+
+// Next decodes an unsigned int. Unlike Uint32 it moves nothing to the heap.
+func (c *Codec) Next() uint32 { return c.word(0, math.MaxUint32) }
 
 // Uint64 codes an unsigned hyper.
 func (c *Codec) Uint64(v *uint64) {

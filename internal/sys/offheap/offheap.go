@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"os"
 	"slices"
+	"sort"
 	"sync"
 	"unsafe"
 
@@ -69,13 +70,7 @@ func register(m *Mapping) *Mapping {
 
 // countUpTo returns how many mappings start at or below address.
 func countUpTo(address uintptr) int {
-	n, _ := slices.BinarySearchFunc(registry.mappings, address, func(m *Mapping, address uintptr) int {
-		if Address(m.bytes) <= address {
-			return -1
-		}
-		return 1
-	})
-	return n
+	return sort.Search(len(registry.mappings), func(i int) bool { return Address(registry.mappings[i].bytes) > address })
 }
 
 // Find returns the mapping that holds all of b and b's offset in it, or nil.

@@ -13,6 +13,7 @@ import (
 	"sync"
 
 	"github.com/crfs/crfs/internal/rpc/oncrpc"
+	"github.com/crfs/crfs/internal/rpc/xdr"
 )
 
 const (
@@ -73,12 +74,8 @@ type handler struct {
 	windows []oncrpc.Window
 }
 
-func words(values ...uint32) (buf []byte) {
-	buf = make([]byte, 0, 4*len(values))
-	for _, v := range values {
-		buf = binary.BigEndian.AppendUint32(buf, v)
-	}
-	return buf
+func words(values ...uint32) []byte {
+	return xdr.AppendWords(make([]byte, 0, 4*len(values)), values...)
 }
 
 func wordAt(buf []byte, index int) uint32 {
