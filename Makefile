@@ -39,7 +39,7 @@ test-race:
 	[ -z "$$(ls "$$dir/reports")" ] || { tail -v -n +1 "$$dir"/reports/*; echo "the race detector reported the above"; exit 1; }; \
 	exit $$status
 
-# A million updates under locks, where CI makes 9,000.
+# A million updates under locks, where CI makes 20,000.
 test-locks:
 	CRFS_LOCKED_UPDATES=1000000 go test -count=1 -vet=off -timeout 4h -v -run TestNoUpdateUnderALockIsLost ./test
 

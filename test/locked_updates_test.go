@@ -24,6 +24,7 @@ const appenderVariable = "_CRFS_APPENDER"
 // A log is a header with a slot for each appender, and then records.
 const (
 	appenders     = 9
+	maxPerHold    = 15 // updates under one hold of a lock, each of which finds the end anew
 	recordBytes   = 8
 	logHeadBytes  = 4096
 	appendLockAt  = logHeadBytes - 1
@@ -73,16 +74,23 @@ func appendUnderLocks(rank int, args []string) error {
 	seed, seedErr := strconv.ParseUint(args[1], 10, 64)
 	updates, err := strconv.Atoi(args[2])
 	a := appender{rank: rank, dir: args[0], rng: rand.New(rand.NewPCG(seed, uint64(rank))), kept: map[string]*os.File{}}
-	for update := 0; update < updates && err == nil && seedErr == nil; update++ {
+	holds := 0
+	for update := 0; update < updates && err == nil && seedErr == nil; holds++ {
+		var records []uint64
+		for range min(1+a.rng.IntN(maxPerHold), updates-update) {
+			update++
+			records = append(records, uint64(rank)<<32|uint64(update))
+		}
 		name := logs[a.rng.IntN(5*len(logs)-4)/5] // waiting for the lock file is slow, so it gets few
-		if err = a.update(name, uint64(rank)<<32|uint64(update+1)); err != nil {
+		if err = a.update(name, records); err != nil {
 			err = fmt.Errorf("update %d, of %s: %w", update, name, err)
 		}
 	}
+	fmt.Print(holds)
 	return errors.Join(seedErr, err)
 }
 
-func (a *appender) update(name string, record uint64) (err error) {
+func (a *appender) update(name string, records []uint64) (err error) {
 	path := filepath.Join(a.dir, name)
 	if name == "lockfile" { // close-to-open alone must do
 		for err = os.Mkdir(path+".lock", 0o755); errors.Is(err, os.ErrExist); err = os.Mkdir(path+".lock", 0o755) {
@@ -108,8 +116,8 @@ func (a *appender) update(name string, record uint64) (err error) {
 		}
 	}
 	unlock, err := a.lock(name, file)
-	if err == nil {
-		err = a.append(file, record, name != "ranges")
+	for i := 0; i < len(records) && err == nil; i++ {
+		err = a.append(file, records[i], i == 0 && name != "ranges")
 	}
 	if a.kept[name] = file; err != nil {
 		return err
@@ -168,7 +176,7 @@ func (a *appender) append(file *os.File, record uint64, mayShrink bool) error {
 }
 
 func TestNoUpdateUnderALockIsLost(t *testing.T) {
-	updates, seed := testenv.Number(t, "CRFS_LOCKED_UPDATES", 9000)/appenders+1, testenv.Rand(t).Uint64()
+	updates, seed := testenv.Number(t, "CRFS_LOCKED_UPDATES", 20_000)/appenders+1, testenv.Rand(t).Uint64()
 	if limit := time.Duration(updates*appenders) * 10 * time.Millisecond; limit > rig.Limit {
 		rig.Limit = limit
 	}
@@ -184,8 +192,11 @@ func TestNoUpdateUnderALockIsLost(t *testing.T) {
 		launch := rig.Launch{Env: []string{fmt.Sprint(appenderVariable, "=", rank), "GODEBUG=asyncpreemptoff=1"}}
 		running = append(running, launch.Start(t, self, mounts[rank%len(mounts)].Dir, fmt.Sprint(seed), fmt.Sprint(updates)))
 	}
+	holds := 0
 	for _, process := range running {
-		if result := process.Wait(); result.Code != 0 {
+		result := process.Wait()
+		count, err := strconv.Atoi(result.Stdout)
+		if holds += count; result.Code != 0 || err != nil {
 			t.Fatalf("an appender gave %+v", result)
 		}
 	}
@@ -202,6 +213,6 @@ func TestNoUpdateUnderALockIsLost(t *testing.T) {
 			seen[record] = true
 		}
 	}
-	t.Logf("%d of %d updates are there", len(seen), updates*appenders)
+	t.Logf("%d of %d updates are there, from %d holds of a lock", len(seen), updates*appenders, holds)
 	expectEqual(t, "updates", len(seen), updates*appenders)
 }
