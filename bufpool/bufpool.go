@@ -37,7 +37,7 @@ type waiter struct {
 	page  chan int
 }
 
-// Stats is a snapshot of a pool's use.
+// Stats describes a pool's use.
 type Stats struct {
 	SizeBytes int64  `json:"size_bytes" help:"Size of the buffer pool."`
 	UsedBytes int64  `json:"used_bytes" help:"Bytes lent out."`

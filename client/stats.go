@@ -10,7 +10,7 @@ import (
 	"github.com/crfs/crfs/internal/rpc/crfsproto"
 )
 
-// Stats is a snapshot of a client's work. Each figure has a json tag that names
+// Stats describes a client's work. Each figure has a json tag that names
 // it and a help tag that explains it.
 type Stats struct {
 	Survives string   `json:"survives" help:"What acknowledged data outlives."`

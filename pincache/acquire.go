@@ -13,9 +13,9 @@ const (
 	// Memory that others in the process have pinned comes free without a word
 	// to this cache, so a refusal from the fabric is tried again on a timer.
 	retryInterval = 5 * time.Millisecond
-	// refusalPatience is how many refusals in a row, with nothing in use here
+	// maxRefusals is how many refusals in a row, with nothing in use here
 	// that could come free, make a caller give up.
-	refusalPatience = 400
+	maxRefusals = 400
 )
 
 // acquire pins the windows and, unless they are for a transfer, opens them.
@@ -67,7 +67,7 @@ func (c *Cache) attemptUntilRoom(ctx context.Context, conn fabric.Conn, windows 
 		if !errors.Is(err, errNoRoom) {
 			if refusals++; busy {
 				refusals = 0
-			} else if refusals == refusalPatience {
+			} else if refusals == maxRefusals {
 				return err
 			}
 			released, retry = nil, time.After(retryInterval)

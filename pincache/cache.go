@@ -48,7 +48,7 @@ type Options struct {
 	Log            *slog.Logger
 }
 
-// Stats is a snapshot of a cache's use.
+// Stats describes a cache's use.
 type Stats struct {
 	BudgetBytes     int64  `json:"budget_bytes" help:"Most memory that may be pinned."`
 	PinnedBytes     int64  `json:"pinned_bytes" help:"Memory now pinned."`

@@ -28,7 +28,7 @@ func (c *Cache) reserve(domain fabric.Domain, windows []Window, why purpose) (ev
 	if c.closed {
 		return nil, errClosed
 	}
-	alone, grantedBefore := c.users[why] == 0, c.grantedBytes
+	soleUser, grantedBefore := c.users[why] == 0, c.grantedBytes
 	var hits, misses uint64
 	for i := range windows {
 		w := &windows[i]
@@ -46,7 +46,7 @@ func (c *Cache) reserve(domain fabric.Domain, windows []Window, why purpose) (ev
 			misses++
 		}
 	}
-	if err == nil && !c.fits(why, alone, misses > 0, c.grantedBytes > grantedBefore) {
+	if err == nil && !c.fits(why, soleUser, misses > 0, c.grantedBytes > grantedBefore) {
 		err = errNoRoom
 	}
 	if err != nil {
@@ -65,9 +65,9 @@ func (c *Cache) reserve(domain fabric.Domain, windows []Window, why purpose) (ev
 
 // fits reports whether what was just reserved may stay. A caller that is alone
 // in its purpose has nothing to wait for, so there the kernel decides.
-func (c *Cache) fits(why purpose, alone, pinsMore, grantsMore bool) bool {
+func (c *Cache) fits(why purpose, soleUser, pinsMore, grantsMore bool) bool {
 	if pinsMore && c.stats.PinnedBytes-c.idleBytes > c.budgetBytes {
-		return alone && (why == forTransfer || why == forCall && c.users[forTransfer] == 0)
+		return soleUser && (why == forTransfer || why == forCall && c.users[forTransfer] == 0)
 	}
 	switch {
 	case !grantsMore:
@@ -75,7 +75,7 @@ func (c *Cache) fits(why purpose, alone, pinsMore, grantsMore bool) bool {
 	case why == forLease:
 		return c.grantedBytes <= c.budgetBytes/2
 	default:
-		return alone || c.grantedBytes <= c.budgetBytes/4*3
+		return soleUser || c.grantedBytes <= c.budgetBytes/4*3
 	}
 }
 

@@ -33,7 +33,7 @@ func (c *Conn) startBorrowing() {
 	c.loan.busy = make(chan struct{}, 1)
 	c.loan.freeFast = make(chan fastBuffer, maxFastPerConn)
 	c.loan.resting.Store(c.terms.has(featureControl))
-	c.loan.idleTimer = time.AfterFunc(time.Hour, c.restIfIdle)
+	c.loan.idleTimer = time.AfterFunc(time.Hour, c.releaseIfIdle)
 	c.loan.idleTimer.Stop()
 }
 
@@ -64,7 +64,7 @@ func (c *Conn) borrow(ctx context.Context, fast bool) error {
 	return c.control(ctx, request)
 }
 
-func (c *Conn) restIfIdle() {
+func (c *Conn) releaseIfIdle() {
 	loan := &c.loan
 	loan.busy <- struct{}{}
 	defer func() { <-loan.busy }()

@@ -91,7 +91,7 @@ func (s *servedConn) lendFast(lent chunk) chunk {
 	return lent
 }
 
-func (s *servedConn) recallFast() {
+func (s *servedConn) revokeFast() {
 	s.Pins.Revoke(s.conn, s.fast)
 	for _, window := range s.fast {
 		s.listener.fast.put(window.Memory)

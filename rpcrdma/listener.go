@@ -50,7 +50,7 @@ type Listener struct {
 	conns map[*servedConn]struct{}
 }
 
-// ListenerStats is a snapshot of what a listener has promised.
+// ListenerStats describes what a listener has promised.
 type ListenerStats struct {
 	Receives        int64  `json:"receives" help:"Buffers in the shared receive queue."`
 	Promised        int64  `json:"receives_promised" help:"Receives that are reserved or granted as credits."`
@@ -165,18 +165,18 @@ func (l *Listener) track(s *servedConn) (untrack func()) {
 	}
 }
 
-// recallCredits is called when spares have run out. A crfs client gives them
+// revokeIdleCredits is called when spares have run out. A crfs client gives them
 // back by itself. From any other, the protocol has one way to take them: close
 // the connection, which the client makes anew when it next has a call.
-func (l *Listener) recallCredits() {
-	patience, swept := l.resources.Limits.Patience, l.sweptAt.Load()
-	if oncrpc.Now()-time.Duration(swept) < patience || !l.sweptAt.CompareAndSwap(swept, int64(oncrpc.Now())) {
+func (l *Listener) revokeIdleCredits() {
+	timeout, swept := l.resources.Limits.Patience, l.sweptAt.Load()
+	if oncrpc.Now()-time.Duration(swept) < timeout || !l.sweptAt.CompareAndSwap(swept, int64(oncrpc.Now())) {
 		return
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for s := range l.conns {
-		if s.hoards(idleCreditFactor * patience) {
+		if s.holdsIdleCredits(idleCreditFactor * timeout) {
 			l.recalled.Add(1)
 			s.drop()
 		}

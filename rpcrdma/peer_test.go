@@ -19,7 +19,7 @@ import (
 	"github.com/crfs/crfs/pincache"
 )
 
-const patience = time.Minute
+const timeout = time.Minute
 
 func must(t testing.TB, err error) {
 	t.Helper()
@@ -29,7 +29,7 @@ func must(t testing.TB, err error) {
 }
 
 func bounded(t testing.TB) context.Context {
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	ctx, cancel := context.WithTimeout(t.Context(), timeout)
 	t.Cleanup(cancel)
 	return ctx
 }

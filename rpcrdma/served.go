@@ -78,7 +78,7 @@ func (s *servedConn) run() error {
 	}()
 	s.listener.resources.Relay(s.ctx.Done(), s.work)
 	err := <-closed
-	s.recallFast()
+	s.revokeFast()
 	return errors.Join(context.Cause(s.ctx), err)
 }
 
@@ -130,7 +130,7 @@ func (s *servedConn) heard(at time.Duration) (unanswered int, err error) {
 	return s.unanswered, nil
 }
 
-func (s *servedConn) hoards(idleFor time.Duration) bool {
+func (s *servedConn) holdsIdleCredits(idleFor time.Duration) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.spares > 0 && s.unanswered == 0 && oncrpc.Now()-s.heardAt > idleFor
@@ -157,7 +157,7 @@ func (s *servedConn) answer(requested uint32, message []byte) error {
 	credits := s.listener.receives.regrant(&s.spares, wanted)
 	s.mu.Unlock()
 	if credits == 1 && wanted > 1 {
-		s.listener.recallCredits()
+		s.listener.revokeIdleCredits()
 	}
 	setCredits(message, credits)
 	if err := s.conn.Send(s.ctx, message, nil, nil); err != nil {
@@ -176,7 +176,7 @@ func (s *servedConn) control(h *header, unanswered int) error {
 	case request == requestRest && unanswered > 1:
 		return errors.New("the peer came to rest with calls in flight")
 	case request == requestRest:
-		s.recallFast()
+		s.revokeFast()
 		s.mu.Lock()
 		s.listener.receives.release(0, s.spares)
 		s.spares, requested = 0, 1

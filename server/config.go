@@ -22,7 +22,8 @@ type Config struct {
 	// Exports lists the trees served. A client that names none gets the export
 	// whose name is empty, or else the first.
 	Exports []Export
-	// Lease is how long a silent client keeps its session. The default is 30 s.
+	// Lease is the session lease: how long a silent client keeps its session.
+	// The default is 30 s.
 	Lease time.Duration
 	// Grace bounds the wait, after a restart, for clients to reclaim their open
 	// files and locks. The default is Lease.
@@ -33,7 +34,7 @@ type Config struct {
 	ReadAfterWriteIsDurable bool
 	Limits                  Limits
 	Drain                   Drain
-	// Mirror, if set, describes the mirror's standing to clients that ask.
+	// Mirror, if set, describes the mirror's status to clients that ask.
 	Mirror func() string
 	Logger *slog.Logger
 }
@@ -60,7 +61,7 @@ type Limits struct {
 	Sessions   int   // 4,096
 	Opens      int   // 1,048,576, of which one session may hold a quarter
 	Locks      int   // 262,144, of which one session may hold a quarter
-	Leases     int   // 1,024 for direct placement and direct reads
+	Leases     int   // 1,024 placement leases, for direct writes and reads
 	LeaseBytes int64 // 256 MiB, and at most an eighth of the store
 }
 

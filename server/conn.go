@@ -11,14 +11,14 @@ import (
 
 // conn is one connection, which may carry calls to every program.
 type conn struct {
-	server   *Server
-	peer     oncrpc.Peer
-	eviction *time.Timer // only for a stranger
+	server    *Server
+	peer      oncrpc.Peer
+	dropTimer *time.Timer // only for an unauthorized peer
 
-	greeting atomic.Pointer[greeting] // between HELLO and ATTACH
-	session  atomic.Pointer[session]  // after ATTACH
-	features atomic.Uint64            // crfsproto.Features, as agreed in ATTACH
-	leases   leaseTable
+	handshake atomic.Pointer[handshake] // between HELLO and ATTACH
+	session   atomic.Pointer[session]   // after ATTACH
+	features  atomic.Uint64             // crfsproto.Features, as agreed in ATTACH
+	leases    placementTable
 }
 
 // program is one version of one ONC RPC program.
@@ -72,9 +72,9 @@ func (c *conn) dispatch(req *oncrpc.Request) error {
 func (c *conn) Close() {
 	c.releaseAllLeases()
 	c.leases.expiring.Wait()
-	if c.eviction != nil {
-		c.eviction.Stop()
-		c.server.strangers.Add(-1)
+	if c.dropTimer != nil {
+		c.dropTimer.Stop()
+		c.server.unauthorized.Add(-1)
 	}
 	c.server.counters.connections.Add(-1)
 }

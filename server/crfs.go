@@ -50,7 +50,7 @@ var crfsProcedures = map[crfsproto.Proc]crfsProcedure{
 	crfsproto.ProcTestLock: procedure(reads, (*crfsCall).testLock),
 
 	crfsproto.ProcLease:   procedure(writes, (*crfsCall).lease),
-	crfsproto.ProcCommit:  procedure(writes, (*crfsCall).commit),
+	crfsproto.ProcPublish: procedure(writes, (*crfsCall).publish),
 	crfsproto.ProcLocate:  procedure(reads, (*crfsCall).locate),
 	crfsproto.ProcRelease: procedure(reads, (*crfsCall).release),
 

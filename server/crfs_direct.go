@@ -50,7 +50,7 @@ func (c *conn) deviceRefusesToPersist() bool {
 		return false
 	}
 	defer space.Release()
-	l := &lease{sizeBytes: os.Getpagesize(), space: space, flush: crfsproto.FlushNative}
+	l := &placementLease{sizeBytes: os.Getpagesize(), space: space, flush: crfsproto.FlushNative}
 	defer l.revoke()
 	return c.exposeSpace(l, new(crfsproto.Lease)) != nil
 }
@@ -59,7 +59,7 @@ func (c *conn) deviceRefusesToPersist() bool {
 // may hold what others deleted and so is never readable itself.
 const probeBytes = 8
 
-func (c *conn) exposeSpace(l *lease, granted *crfsproto.Lease) (err error) {
+func (c *conn) exposeSpace(l *placementLease, granted *crfsproto.Lease) (err error) {
 	memory := l.space.Bytes()[:l.sizeBytes]
 	switch l.flush {
 	case crfsproto.FlushNative:
@@ -85,7 +85,7 @@ func (c *conn) exposeSpace(l *lease, granted *crfsproto.Lease) (err error) {
 }
 
 // expose opens memory to the peer for as long as the lease lasts.
-func (c *conn) expose(l *lease, memory []byte, rights oncrpc.Rights, persist func(offset, length int) error) (oncrpc.Remote, error) {
+func (c *conn) expose(l *placementLease, memory []byte, rights oncrpc.Rights, persist func(offset, length int) error) (oncrpc.Remote, error) {
 	window, err := c.peer.Exposer.Expose(memory, rights, persist)
 	if err != nil {
 		return oncrpc.Remote{}, err
@@ -107,7 +107,7 @@ func (c *conn) leaseSpace(want crfsproto.Want) (granted crfsproto.Lease, err err
 		bits.OnesCount8(uint8(want.Flush)) != 1 || want.Flush&c.flushes() == 0 {
 		return granted, crfsproto.ErrNoLease
 	}
-	granted.ID, err = c.newLease(want.SizeBytes, func(l *lease) (err error) {
+	granted.ID, err = c.newLease(want.SizeBytes, func(l *placementLease) (err error) {
 		l.flush = want.Flush
 		reserveBytes := want.SizeBytes
 		if l.flush == crfsproto.FlushByRead {
@@ -124,18 +124,18 @@ func (c *conn) leaseSpace(want crfsproto.Want) (granted crfsproto.Lease, err err
 	return granted, nil
 }
 
-func (call *crfsCall) commit(args *crfsproto.Commit) (xdr.Message, error) {
-	attr, err := call.publish(args)
+func (call *crfsCall) publish(args *crfsproto.Publish) (xdr.Message, error) {
+	attr, err := call.publishLease(args)
 	if err != nil {
 		return nil, err
 	}
 	// Without a next lease the client asks for one when it needs it.
 	next, _ := call.conn.leaseSpace(args.Next)
-	return &crfsproto.Committed{Attr: attr, Next: next}, nil
+	return &crfsproto.Published{Attr: attr, Next: next}, nil
 }
 
-// publish makes the start of a lease part of a file.
-func (call *crfsCall) publish(args *crfsproto.Commit) (vfs.Attr, error) {
+// publishLease makes the start of a lease part of a file.
+func (call *crfsCall) publishLease(args *crfsproto.Publish) (vfs.Attr, error) {
 	l := call.conn.takeLease(args.Lease)
 	if l == nil {
 		return vfs.Attr{}, crfsproto.ErrNoLease
@@ -177,7 +177,7 @@ func (call *crfsCall) locate(args *crfsproto.Locate) (xdr.Message, error) {
 		return nil, crfsproto.ErrNoLease
 	}
 	var results crfsproto.Located
-	results.Lease, err = c.newLease(args.Length, func(l *lease) (err error) {
+	results.Lease, err = c.newLease(args.Length, func(l *placementLease) (err error) {
 		if l.pinned, err = file.Locate(args.Offset, args.Length, crfsproto.MaxReadRuns); err != nil {
 			return err
 		}
@@ -190,7 +190,7 @@ func (call *crfsCall) locate(args *crfsproto.Locate) (xdr.Message, error) {
 }
 
 // exposeLocated opens to the peer exactly the bytes of the file that l pins.
-func (c *conn) exposeLocated(l *lease, offset int64, results *crfsproto.Located) error {
+func (c *conn) exposeLocated(l *placementLease, offset int64, results *crfsproto.Located) error {
 	spans := spansOf(l.pinned, offset)
 	if len(spans) > crfsproto.MaxPieces {
 		return errors.New("the bytes lie in too many places")

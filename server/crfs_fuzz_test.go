@@ -64,7 +64,7 @@ func crfsSeeds() map[crfsproto.Proc]xdr.Message {
 		crfsproto.ProcSetLock:     &lock,
 		crfsproto.ProcTestLock:    &lock,
 		crfsproto.ProcLease:       &want,
-		crfsproto.ProcCommit:      &crfsproto.Commit{Write: write, Lease: 2, Next: want},
+		crfsproto.ProcPublish:     &crfsproto.Publish{Write: write, Lease: 2, Next: want},
 		crfsproto.ProcLocate:      &crfsproto.Locate{Range: span, Done: []crfsproto.LeaseID{2}},
 		crfsproto.ProcRelease:     &crfsproto.Release{Done: []crfsproto.LeaseID{2, 3}},
 	}
@@ -88,7 +88,7 @@ func FuzzCRFS(f *testing.F) {
 		p := attachCRFS(t, host.Door(link.SHM), crfsproto.Ticket{})
 		grant := p.create(1, "f", vfs.Read|vfs.Write)
 		written, spare := p.lease(len(crfsFuzzData), crfsproto.FlushByRequest), p.lease(len(crfsFuzzData), crfsproto.FlushByRequest)
-		p.want(nil, errors.Join(p.put(written.Remote, crfsFuzzData), p.commit(1, written, crfsFuzzData), p.put(spare.Remote, crfsFuzzData)))
+		p.want(nil, errors.Join(p.put(written.Remote, crfsFuzzData), p.publish(1, written, crfsFuzzData), p.put(spare.Remote, crfsFuzzData)))
 
 		args = crfsSubstitute(args, &crfsproto.Grant{Handle: crfsFuzzFile}, &grant)
 		args = crfsSubstitute(args, &crfsproto.Target{Handle: crfsFuzzRoot}, &crfsproto.Target{Handle: p.root})

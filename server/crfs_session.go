@@ -13,14 +13,14 @@ import (
 	"github.com/crfs/crfs/server/internal/access"
 )
 
-// greeting is a HELLO that waits for its ATTACH.
-type greeting struct {
+// handshake is a HELLO that waits for its ATTACH.
+type handshake struct {
 	export *access.Export
 	hello  crfsproto.Hello
 	nonce  crfsproto.Nonce
 }
 
-func (g *greeting) prove(role crfsproto.Role) crfsproto.Proof {
+func (g *handshake) prove(role crfsproto.Role) crfsproto.Proof {
 	if len(g.export.Key) == 0 {
 		return crfsproto.Proof{}
 	}
@@ -28,8 +28,8 @@ func (g *greeting) prove(role crfsproto.Role) crfsproto.Proof {
 }
 
 func (call *crfsCall) hello(args *crfsproto.Hello) (xdr.Message, error) {
-	if call.conn.eviction != nil {
-		// A stranger is not told which exports exist.
+	if call.conn.dropTimer != nil {
+		// An unauthorized peer is not told which exports exist.
 		return nil, call.server.exports[0].CheckHost(call.conn.peer)
 	}
 	e, err := call.server.exports.Named(args.Export)
@@ -37,29 +37,29 @@ func (call *crfsCall) hello(args *crfsproto.Hello) (xdr.Message, error) {
 		err = e.CheckHost(call.conn.peer)
 	}
 	if err != nil {
-		return nil, call.turnAway(err)
+		return nil, call.recordRefusal(err)
 	}
-	g := &greeting{export: e, hello: *args}
+	g := &handshake{export: e, hello: *args}
 	rand.Read(g.nonce[:])
-	call.conn.greeting.Store(g)
+	call.conn.handshake.Store(g)
 	return &crfsproto.Challenge{Nonce: g.nonce, NeedsKey: len(e.Key) > 0, Root: e.FS.Root()}, nil
 }
 
 func (call *crfsCall) attach(args *crfsproto.Attach) (xdr.Message, error) {
 	s, c := call.server, call.conn
-	g := c.greeting.Swap(nil)
+	g := c.handshake.Swap(nil)
 	if g == nil || c.session.Load() != nil {
 		return nil, vfs.Errorf(syscall.EPROTO, "ATTACH must follow HELLO, on a connection that has no session")
 	}
 	if len(g.export.Key) > 0 && !g.prove(crfsproto.ClientRole).Equal(args.Proof) {
-		return nil, call.turnAway(vfs.Errorf(syscall.EACCES, "the key is not that of export %q; copy the server's key file to this host", g.export.Name))
+		return nil, call.recordRefusal(vfs.Errorf(syscall.EACCES, "the key is not that of export %q; copy the server's key file to this host", g.export.Name))
 	}
 	se, err := call.sessionFor(g.export, args.Resume)
 	if err == nil {
 		err = se.bind(c)
 	}
 	if err != nil {
-		return nil, call.turnAway(err)
+		return nil, call.recordRefusal(err)
 	}
 	flushes, preferred := c.placement()
 	features := args.Offered & crfsproto.KnownFeatures
@@ -84,8 +84,8 @@ func (call *crfsCall) sessionFor(e *access.Export, ticket crfsproto.Ticket) (*se
 	return call.server.resumeSession(e, ticket)
 }
 
-// turnAway records why a client got no session.
-func (call *crfsCall) turnAway(err error) error {
+// recordRefusal records why a client got no session.
+func (call *crfsCall) recordRefusal(err error) error {
 	if !errors.Is(err, vfs.ErrSessionLost) {
 		call.server.counters.refusals.Add(1)
 		call.server.refusals.Do(func() { call.server.log.Warn("refused a client", "client", call.conn.peer.String(), "why", err) })

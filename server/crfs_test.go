@@ -95,9 +95,9 @@ func (p *crfsPeer) lease(sizeBytes int, flush crfsproto.Flush) (lease crfsproto.
 	return lease
 }
 
-func (p *crfsPeer) commit(id crfsproto.OpenID, lease crfsproto.Lease, data []byte) error {
+func (p *crfsPeer) publish(id crfsproto.OpenID, lease crfsproto.Lease, data []byte) error {
 	write := crfsproto.Write{ID: id, Runs: vfs.NewBatch(data, 0).Runs, PayloadBytes: len(data)}
-	return p.call(crfsproto.ProcCommit, &crfsproto.Commit{Write: write, Lease: lease.ID}, nil)
+	return p.call(crfsproto.ProcPublish, &crfsproto.Publish{Write: write, Lease: lease.ID}, nil)
 }
 
 // put returns once the server has carried the write out, or refused it.
@@ -177,8 +177,8 @@ func TestCRFSReclaimNeedsTheSessionsOwnGrant(t *testing.T) {
 func TestCRFSLatePutDamagesNothing(t *testing.T) {
 	data, junk := testenv.Bytes(1, 100_000), testenv.Bytes(2, 100_000)
 	for how, end := range map[string]func(*crfsPeer, crfsproto.Lease){
-		"committed": func(p *crfsPeer, lease crfsproto.Lease) { p.want(nil, p.commit(1, lease, data)) },
-		"refused":   func(p *crfsPeer, lease crfsproto.Lease) { p.want(vfs.ErrChecksum, p.commit(1, lease, junk)) },
+		"published": func(p *crfsPeer, lease crfsproto.Lease) { p.want(nil, p.publish(1, lease, data)) },
+		"refused":   func(p *crfsPeer, lease crfsproto.Lease) { p.want(vfs.ErrChecksum, p.publish(1, lease, junk)) },
 		"released": func(p *crfsPeer, lease crfsproto.Lease) {
 			p.want(nil, p.call(crfsproto.ProcRelease, &crfsproto.Release{Done: []crfsproto.LeaseID{lease.ID}}, nil))
 		},
@@ -200,7 +200,7 @@ func TestCRFSLatePutDamagesNothing(t *testing.T) {
 				p.want(nil, p.call(crfsproto.ProcRenew, &crfsproto.None{}, nil))
 				return host.Server.Stats().Leases == 0
 			})
-			p.want(crfsproto.ErrNoLease, p.commit(1, lease, data))
+			p.want(crfsproto.ErrNoLease, p.publish(1, lease, data))
 			p.want(oncrpc.ErrDisconnected, p.put(lease.Remote, junk))
 			if host.Stop(); bytes.Contains(host.Medium.Memory(), junk[:64]) {
 				t.Error("the late write reached the store")
@@ -238,14 +238,14 @@ func TestCRFSLocateShowsOnlyWhatAReadWould(t *testing.T) {
 	p.create(2, "f", vfs.Read|vfs.Write)
 	data := testenv.Bytes(1, 4096)
 	lease := p.lease(len(data), crfsproto.FlushByRequest)
-	p.want(nil, errors.Join(p.put(lease.Remote, data), p.commit(2, lease, data), p.call(crfsproto.ProcTruncate, &crfsproto.Truncate{ID: 2, Size: 100}, nil)))
+	p.want(nil, errors.Join(p.put(lease.Remote, data), p.publish(2, lease, data), p.call(crfsproto.ProcTruncate, &crfsproto.Truncate{ID: 2, Size: 100}, nil)))
 	var located crfsproto.Located
 	p.want(nil, p.call(crfsproto.ProcLocate, &crfsproto.Locate{Range: crfsproto.Range{ID: 2, Length: len(data)}}, &located))
 	piece := located.Pieces[0]
 	if got, err := p.get(piece.Remote); err != nil || !bytes.Equal(got, data[:100]) || !piece.Checks.Match(got) || !located.End {
 		t.Errorf("located %+v, and fetched %d bytes: %v", located, len(got), err)
 	}
-	p.want(syscall.EINVAL, p.commit(2, crfsproto.Lease{ID: located.Lease}, data[:100]))
+	p.want(syscall.EINVAL, p.publish(2, crfsproto.Lease{ID: located.Lease}, data[:100]))
 	_, err := p.get(piece.Remote)
 	p.want(oncrpc.ErrDisconnected, err)
 }
@@ -275,7 +275,7 @@ func TestStrangersCannotCrowdTheServer(t *testing.T) {
 		}
 	}
 	if admitted == 0 || admitted > 16 {
-		t.Errorf("%d strangers were let in to be refused", admitted)
+		t.Errorf("%d unauthorized peers were let in to be refused", admitted)
 	}
 	attachCRFS(t, host.Door(link.TCP), crfsproto.Ticket{})
 }
@@ -320,7 +320,7 @@ func TestStrangersGetNoSharedMemory(t *testing.T) {
 			write := p.encode(&crfsproto.Write{Runs: vfs.NewBatch(data, 0).Runs, PayloadBytes: len(data)})
 			err := p.send(&oncrpc.Call{Procedure: crfsproto.ProcWrite.Procedure(), Args: write, Payload: data}, nil)
 			if staged := host.Resources.Stats().StagingPeakBytes; err == nil || staged > 0 {
-				t.Errorf("a stranger's write gave %v, and took %d bytes of staging memory", err, staged)
+				t.Errorf("an unauthorized peer's write gave %v, and took %d bytes of staging memory", err, staged)
 			}
 			p.want(syscall.EACCES, p.call(crfsproto.ProcHello, &crfsproto.Hello{}, nil))
 		})

@@ -42,7 +42,7 @@ func TestMountFindsExportsAndTheirDirectories(t *testing.T) {
 	} {
 		nfsEqual(t, "root mounts "+path, r.as(0).mount(path).Status, want)
 	}
-	nfsEqual(t, "a stranger", r.from("192.0.2.1:700").mount("/").Status, nfs3.ErrAccess)
+	nfsEqual(t, "an unauthorized peer", r.from("192.0.2.1:700").mount("/").Status, nfs3.ErrAccess)
 
 	named := newNFSRig(t, Export{Name: "only"})
 	named.mkdir(named.at("dir"), 0o755)
@@ -60,7 +60,7 @@ func TestMountListsOnlyWhatTheCallerMayUse(t *testing.T) {
 	}
 	nfsEqual(t, "exports", exportsOf(r), "[{/ [localhost]} {/open [localhost 192.0.2.0/24]}]")
 	nfsEqual(t, "exports, from afar", exportsOf(remote), "[{/open [localhost 192.0.2.0/24]}]")
-	nfsEqual(t, "exports, to a stranger", exportsOf(r.from("198.51.100.1:700")), "[]")
+	nfsEqual(t, "exports, to an unauthorized peer", exportsOf(r.from("198.51.100.1:700")), "[]")
 
 	r.mount("/")
 	r.mount("/open")

@@ -7,9 +7,9 @@
 //
 // A CRFS client holds a session, which owns its open files and locks and makes
 // each of its changes happen exactly once. A session lasts while its client is
-// heard from once in every lease. It also outlasts a restart: the server then
-// holds a grace period, in which clients reclaim what they had and no new lock
-// is given out.
+// heard from once in every session lease. It also outlasts a restart: the
+// server then holds a grace period, in which clients reclaim what they had and
+// no new lock is given out.
 //
 // No call waits for another client. A lock that is taken, or a store that is
 // making room, is answered at once, and the client tries again.
@@ -36,11 +36,11 @@ import (
 	"github.com/crfs/crfs/server/internal/nfs"
 )
 
-// A stranger is a peer that no export admits. A few may stay long enough to be
-// told why, which a closed connection would not do.
+// A peer is unauthorized if no export admits it. A few may stay long enough to
+// be told why, which a closed connection would not do.
 const (
-	maxStrangers = 16
-	strangerStay = 5 * time.Second
+	maxUnauthorized     = 16
+	unauthorizedTimeout = 5 * time.Second
 )
 
 // refusalsLogged is how many refused mounts are logged before only some are.
@@ -57,13 +57,13 @@ type Server struct {
 
 	checkpoints *checkpoint.Service
 
-	sessions  sessionTable
-	locks     *locks.Table[vfs.Handle]
-	leases    leaseBudget
-	connected sync.Map // of *conn
-	strangers atomic.Int32
-	counters  counters
-	refusals  rate.Sometimes // any host can cause them, so they must not flood the log
+	sessions     sessionTable
+	locks        *locks.Table[vfs.Handle]
+	leases       placementBudget
+	connected    sync.Map // of *conn
+	unauthorized atomic.Int32
+	counters     counters
+	refusals     rate.Sometimes // any host can cause them, so they must not flood the log
 
 	stop       chan struct{}
 	stopOnce   sync.Once
@@ -131,12 +131,12 @@ func (s *Server) Admit(peer oncrpc.Peer) (oncrpc.Handler, error) {
 	c := &conn{server: s, peer: peer}
 	if !slices.ContainsFunc(s.exports, func(e *access.Export) bool { return e.Admits(peer) }) {
 		s.counters.refusals.Add(1)
-		if s.strangers.Add(1) > maxStrangers {
-			s.strangers.Add(-1)
+		if s.unauthorized.Add(1) > maxUnauthorized {
+			s.unauthorized.Add(-1)
 			return nil, errors.New("no export admits this host")
 		}
 		peer.Account.Confine()
-		c.eviction = time.AfterFunc(strangerStay, peer.Disconnect)
+		c.dropTimer = time.AfterFunc(unauthorizedTimeout, peer.Disconnect)
 	}
 	s.counters.connections.Add(1)
 	s.connected.Store(c, nil)

@@ -18,7 +18,7 @@ import (
 	"github.com/crfs/crfs/server/internal/access"
 )
 
-// session is one client's standing with one export.
+// session is one client's state on one export.
 type session struct {
 	id     persist.SessionID
 	export *access.Export

@@ -10,7 +10,7 @@ import (
 	"github.com/crfs/crfs/internal/vfs"
 )
 
-// Stats is a snapshot of a server's work.
+// Stats describes a server's work.
 type Stats struct {
 	Survives    string `json:"survives" help:"What acknowledged data outlives."`
 	InGrace     bool   `json:"in_grace" help:"Whether the server is waiting for clients to reclaim their state."`

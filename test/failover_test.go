@@ -162,7 +162,7 @@ func TestPartitionsAndPausesNeverGiveTwoPrimaries(t *testing.T) {
 	for name, disturb := range map[string]func(*site, *contest){
 		"primary from mirror": func(c *site, game *contest) {
 			c.cut(c.primary.host, c.mirror.host)
-			c.primary.awaitNews(c.t, "going on alone")
+			c.primary.awaitNews(c.t, "running degraded")
 			game.awaitAnswers(0, 1)
 			rig.Eventually(c.t, "crfs stats says that the mirror is stale", func() bool { // it leaves out a slow server
 				return strings.Contains(c.clients[0].Must(c.t, "crfs", "stats", "--interval=1ms", c.mounts[0].Dir), "stale")

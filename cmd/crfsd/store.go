@@ -166,7 +166,7 @@ type damage struct {
 func runCheck(c *cli.Context) error {
 	var found persist.Report
 	err := withMedium(c, !c.Bool("repair"), func(m medium.Medium) (err error) {
-		if err := mirror.CheckAlone(m); err != nil && c.Bool("repair") {
+		if err := mirror.CheckUnmirrored(m); err != nil && c.Bool("repair") {
 			return err
 		}
 		cmdline.Progress(fmt.Sprintf("checking %v", size.Bytes(m.Info().SizeBytes)))

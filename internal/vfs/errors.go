@@ -10,8 +10,8 @@ import (
 var (
 	// ErrChecksum means that bytes differ from what their writer summed.
 	ErrChecksum = errors.New("checksum mismatch")
-	// ErrLater means that nothing was done and the same call should be made
-	// again soon: the store is draining, or the server is in its grace period.
+	// ErrLater defers a call: nothing was done, and the same call should be made
+	// again soon. The store is making room, or the server is in its grace period.
 	ErrLater = errors.New("the server is not ready for this yet")
 	// ErrSessionLost means that the server gave this client up for dead, and
 	// dropped its locks and open files.

@@ -29,7 +29,7 @@ const LockToEnd = math.MaxInt64
 // to its owner and the file, not to the open through which it was taken.
 type Lock struct {
 	Type        LockType
-	Flock       bool   // flock(2) and fcntl(2) locks never meet
+	Flock       bool   // an flock(2) lock does not conflict with an fcntl(2) lock
 	Owner       uint64 // unique within one client
 	PID         uint32 // only for TestLock's answer
 	First, Last int64

@@ -62,15 +62,15 @@ func (s summariser) Handle(ctx context.Context, record slog.Record) error {
 		for attr := range record.Attrs {
 			text += identify(attr)
 		}
-		if s.repeats.absorb(maphash.String(repeatSeed, text), s.Handler, record) {
+		if s.repeats.countRepeat(maphash.String(repeatSeed, text), s.Handler, record) {
 			return nil
 		}
 	}
 	return s.Handler.Handle(ctx, record)
 }
 
-// absorb reports whether a record is a repeat, which it has counted.
-func (r *repeats) absorb(hash uint64, handler slog.Handler, record slog.Record) bool {
+// countRepeat reports whether a record is a repeat, which it has counted.
+func (r *repeats) countRepeat(hash uint64, handler slog.Handler, record slog.Record) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if known := r.byHash[hash]; known != nil {

@@ -92,7 +92,7 @@ func (d *Daemon) startReplica() error {
 		close(r.ended)
 		r.cancel()
 	}()
-	r.node.Settle(ctx)
+	r.node.AwaitRole(ctx)
 	return nil
 }
 
@@ -117,8 +117,8 @@ func (r *replica) health() error {
 	if r == nil {
 		return nil
 	}
-	if standing := r.node.Standing(); !r.node.Serving() || standing == string(mirror.Waiting) {
-		return fmt.Errorf("mirror: %s", standing)
+	if status := r.node.Status(); !r.node.Serving() || status == string(mirror.Waiting) {
+		return fmt.Errorf("mirror: %s", status)
 	}
 	return nil
 }
@@ -151,7 +151,7 @@ func (s replicaStore) Serve(m medium.Medium) (failover.Server, error) {
 	if err != nil {
 		return nil, err
 	}
-	config.Server.Mirror = d.replica.node.Standing
+	config.Server.Mirror = d.replica.node.Status
 	opened, err := d.stack.OpenStore(m, config)
 	if err != nil {
 		return nil, err

@@ -12,11 +12,11 @@ import (
 	"github.com/crfs/crfs/internal/vfs"
 )
 
-// forcePatience is how long a process is given to force its own mount off.
-const forcePatience = 2 * time.Second
+// forceTimeout is how long a process is given to force its own mount off.
+const forceTimeout = 2 * time.Second
 
 func unmountByForce(ctx context.Context, mount control.Mount) error {
-	ctx, cancel := context.WithTimeout(ctx, forcePatience)
+	ctx, cancel := context.WithTimeout(ctx, forceTimeout)
 	defer cancel()
 	_, err := unmountCommand.Call(ctx, mount, unmountCall{mount.Dir, true})
 	switch {

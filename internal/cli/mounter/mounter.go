@@ -86,7 +86,7 @@ func Run(ctx context.Context, config Config, ready func() error) error {
 	if err := ready(); err != nil {
 		return errors.Join(err, commands.Close(), p.fuse.Unmount(), p.source.discard())
 	}
-	go p.obey(signals)
+	go p.handleSignals(signals)
 	go func() { p.result = p.serve(); close(p.ended) }()
 	select {
 	case <-p.ended:
@@ -141,10 +141,10 @@ func (p *process) serve() error {
 	}
 }
 
-// obey unmounts at the first signal. A job that got the same signal may be
+// handleSignals unmounts at the first signal. A job that got the same signal may be
 // writing its last checkpoint, so a busy mount serves on until it is idle, or
 // until a second signal.
-func (p *process) obey(signals <-chan os.Signal) {
+func (p *process) handleSignals(signals <-chan os.Signal) {
 	<-signals
 	go func() { <-signals; p.force() }()
 	for reported := ""; ; {

@@ -26,7 +26,7 @@ type Store struct {
 
 // ServeUnmirrored opens a store that has no mirror, and lets clients in.
 func (s *Stack) ServeUnmirrored(config Config) error {
-	if err := mirror.CheckAlone(s.Device); err != nil {
+	if err := mirror.CheckUnmirrored(s.Device); err != nil {
 		return err
 	}
 	opened, err := s.OpenStore(s.Device, config)

@@ -68,7 +68,7 @@ func (try attempt) goesDirect(sizeBytes int) bool {
 	return try.flush != BestFlush && sizeBytes >= try.minDirectBytes && !try.repeated
 }
 
-// place puts data into leased space, flushes it and commits it. The commit
+// place puts data into leased space, flushes it and publishes it. The PUBLISH
 // brings back the next lease, so a steady writer makes one call for each batch.
 func (try attempt) place(write crfsproto.Write, data []byte) (vfs.Attr, error) {
 	ctx, want := context.Background(), crfsproto.Want{SizeBytes: len(data), Flush: try.flush.wire()}
@@ -81,12 +81,12 @@ func (try attempt) place(write crfsproto.Write, data []byte) (vfs.Attr, error) {
 	if err := try.putAndFlush(ctx, lease, data); err != nil {
 		return vfs.Attr{}, err
 	}
-	args := crfsproto.Commit{Write: write, Lease: lease.ID}
+	args := crfsproto.Publish{Write: write, Lease: lease.ID}
 	if spares < maxSpares {
 		args.Next = want
 	}
-	var results crfsproto.Committed
-	if err := try.send(ctx, try.stamp, &call{proc: crfsproto.ProcCommit, args: &args, results: &results}); err != nil {
+	var results crfsproto.Published
+	if err := try.send(ctx, try.stamp, &call{proc: crfsproto.ProcPublish, args: &args, results: &results}); err != nil {
 		return vfs.Attr{}, err
 	}
 	if results.Next.ID != 0 {
@@ -106,7 +106,7 @@ func (at *attachment) putAndFlush(ctx context.Context, lease crfsproto.Lease, da
 	case ReadAfterWrite:
 		return oneSided.Get(ctx, make([]byte, min(lease.Probe.Length, 8)), lease.Probe)
 	default:
-		return nil // the commit follows the data on the same connection, and asks for the flush
+		return nil // the PUBLISH follows the data on the same connection, and asks for the flush
 	}
 }
 

@@ -194,7 +194,7 @@ func TestPlacementGivesWayWhenTheLinkFallsBackToTCP(t *testing.T) {
 	shm, tcp := doorOf(host, link.SHM), host.Door(link.TCP)
 	fs, err := tryDial(t, remote.Options{Placement: remote.Direct}, shm.URL, tcp.URL)
 	check(t, err)
-	onNext(shm, crfsproto.ProcCommit, func(*oncrpc.Request, func(), func()) { shm.Shut() })
+	onNext(shm, crfsproto.ProcPublish, func(*oncrpc.Request, func(), func()) { shm.Shut() })
 	data := testenv.Bytes(1, placedBytes)
 	file, _ := create(t, fs, "f", data)
 	holds(t, file, data)

@@ -84,7 +84,7 @@ func stepsThatMustRunOnce(t *testing.T, fs vfs.FS, lose func(crfsproto.Proc, fun
 }
 
 func TestAReplayedWriteDoesNotUndoAnotherClients(t *testing.T) {
-	for proc, placement := range map[crfsproto.Proc]remote.Placement{crfsproto.ProcWrite: remote.Chunks, crfsproto.ProcCommit: remote.Direct} {
+	for proc, placement := range map[crfsproto.Proc]remote.Placement{crfsproto.ProcWrite: remote.Chunks, crfsproto.ProcPublish: remote.Direct} {
 		t.Run(string(placement), func(t *testing.T) {
 			host := inproc.Start(t, inproc.Options{})
 			door := doorOf(host, link.SHM)

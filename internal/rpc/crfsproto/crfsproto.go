@@ -67,7 +67,7 @@ const (
 	ProcTestLock // FileLock → Lock
 
 	ProcLease   // Want → Lease
-	ProcCommit  // Commit → Committed
+	ProcPublish // Publish → Published
 	ProcLocate  // Locate → Located
 	ProcRelease // Release → None
 )

@@ -23,12 +23,12 @@ const (
 // Has reports whether the set holds a feature.
 func (f Features) Has(feature Features) bool { return f&feature != 0 }
 
-// goesOn reports whether a message has its next field, which an older peer
+// hasNextField reports whether a message has its next field, which an older peer
 // neither sends nor reads. Every release ignores what follows the fields it knows.
-func goesOn(c *xdr.Codec) bool { return !c.Decoding() || len(c.Bytes()) > 0 }
+func hasNextField(c *xdr.Codec) bool { return !c.Decoding() || len(c.Bytes()) > 0 }
 
 func (f *Features) code(c *xdr.Codec) {
-	if goesOn(c) {
+	if hasNextField(c) {
 		xdr.Hyper(c, f)
 	}
 }

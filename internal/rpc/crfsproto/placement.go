@@ -11,7 +11,7 @@ type Flush uint8
 
 // The ways to flush.
 const (
-	// FlushByRequest leaves it to the server, as part of the COMMIT.
+	// FlushByRequest leaves it to the server, as part of the PUBLISH.
 	FlushByRequest Flush = 1 << iota
 	// FlushByRead follows the writes with a one-sided read.
 	FlushByRead
@@ -43,7 +43,7 @@ func (w *Want) Code(c *xdr.Codec) {
 	xdr.Word(c, &w.Flush)
 }
 
-// Lease is fresh space that one connection may write until it commits or
+// Lease is fresh space that one connection may write until it publishes or
 // releases it.
 type Lease struct {
 	ID     LeaseID
@@ -57,29 +57,29 @@ func (l *Lease) Code(c *xdr.Codec) {
 	codeRemote(c, &l.Probe)
 }
 
-// Commit is a WRITE whose payload lies at the start of a lease, flushed in the
+// Publish is a WRITE whose payload lies at the start of a lease, flushed in the
 // way that the lease was wanted for. The lease ends, whatever the outcome.
-type Commit struct {
+type Publish struct {
 	Write Write
 	Lease LeaseID
 	Next  Want // a size of 0 wants none
 }
 
-func (cm *Commit) Code(c *xdr.Codec) {
-	cm.Write.Code(c)
-	xdr.Hyper(c, &cm.Lease)
-	cm.Next.Code(c)
+func (p *Publish) Code(c *xdr.Codec) {
+	p.Write.Code(c)
+	xdr.Hyper(c, &p.Lease)
+	p.Next.Code(c)
 }
 
-// Committed is the outcome of a Commit, with the next lease if one was to be had.
-type Committed struct {
+// Published is the outcome of a Publish, with the next lease if one was to be had.
+type Published struct {
 	Attr vfs.Attr
 	Next Lease
 }
 
-func (cm *Committed) Code(c *xdr.Codec) {
-	(*Attr)(&cm.Attr).Code(c)
-	cm.Next.Code(c)
+func (p *Published) Code(c *xdr.Codec) {
+	(*Attr)(&p.Attr).Code(c)
+	p.Next.Code(c)
 }
 
 // Locate asks for a lease on stored bytes, and gives back earlier ones.

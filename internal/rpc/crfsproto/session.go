@@ -168,7 +168,7 @@ func (r *Reclaimed) Code(c *xdr.Codec) { xdr.Array(c, &r.Lost, 2*MaxReclaims, co
 type Status struct {
 	Medium        string `json:"medium" help:"What the store lives on."`
 	Survives      string `json:"survives" help:"What acknowledged data outlives."`
-	Mirror        string `json:"mirror,omitempty" help:"The standing of the server's mirror."`
+	Mirror        string `json:"mirror,omitempty" help:"The status of the server's mirror."`
 	InGrace       bool   `json:"in_grace" help:"Whether the server is waiting for clients to reclaim their state."`
 	UptimeSeconds uint64 `json:"uptime_seconds" help:"Time since the server started."`
 	Sessions      uint64 `json:"sessions" help:"Clients with a session at the server."`
@@ -193,7 +193,7 @@ func (s *Status) Code(c *xdr.Codec) {
 	c.Uint64(&s.Locks)
 	c.Uint64(&s.TotalBytes)
 	c.Uint64(&s.FreeBytes)
-	if goesOn(c) {
+	if hasNextField(c) {
 		text(c, &s.Problem)
 	}
 }

@@ -3,7 +3,7 @@ package fabric
 import "sync"
 
 // Lifetime is how a connection ends. End fails it at once, from anywhere. Then
-// one goroutine calls Drain, frees what operations were using, and calls Finish.
+// one goroutine calls AwaitIdle, frees what operations were using, and calls Finish.
 type Lifetime struct {
 	done, finished chan struct{}
 	once           sync.Once
@@ -50,8 +50,8 @@ func (l *Lifetime) Enter() error {
 // Leave ends an operation.
 func (l *Lifetime) Leave() { l.operations.RUnlock() }
 
-// Drain waits for the connection to end, and then for its operations to leave.
-func (l *Lifetime) Drain() {
+// AwaitIdle waits for the connection to end, and then for its operations to leave.
+func (l *Lifetime) AwaitIdle() {
 	<-l.done
 	l.operations.Lock()
 }

@@ -2,7 +2,7 @@ package fabric
 
 import "sync/atomic"
 
-// Stats is a snapshot of a fabric's work, over all its connections.
+// Stats describes a fabric's work, over all its connections.
 type Stats struct {
 	Conns   int64 `json:"connections" help:"Open connections."`
 	Regions int64 `json:"regions" help:"Memory regions now registered."`

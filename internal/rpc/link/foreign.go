@@ -21,12 +21,12 @@ const stallsPerAnswer = 12
 // describe the world that an earlier copy of the call left.
 func (l *Link) DoForeign(ctx context.Context, call *oncrpc.Call) (reply oncrpc.Reply, resent bool, err error) {
 	call.XID = l.lastXID.Add(1)
-	sends, patience := 0, stallsPerAnswer*l.options.StallTimeout
+	sends, timeout := 0, stallsPerAnswer*l.options.StallTimeout
 	err = l.Run(ctx, func(conn *Conn) (err error) {
 		sends++
-		overdue := time.AfterFunc(patience, conn.Close)
+		overdue := time.AfterFunc(timeout, conn.Close)
 		if reply, err = conn.send(ctx, call); !overdue.Stop() {
-			patience *= 2
+			timeout *= 2
 		}
 		return err
 	})

@@ -26,7 +26,7 @@ type Host struct {
 	memory     rpcrdma.Memory
 }
 
-// HostStats is a snapshot of a Host.
+// HostStats describes a Host.
 type HostStats struct {
 	Pins  pincache.Stats `json:"pin_cache"`
 	SHM   fabric.Stats   `json:"shm"`

@@ -61,7 +61,7 @@ type Link struct {
 	current atomic.Pointer[Conn]
 	lastXID atomic.Uint32
 	// slowDrops counts silent connections dropped in a row although their
-	// server was alive. Each doubles the patience with the next.
+	// server was alive. Each doubles the timeout of the next.
 	slowDrops                   atomic.Uint32
 	reconnects, resends, stalls atomic.Uint64
 
@@ -77,7 +77,7 @@ type outage struct {
 	changed chan struct{} // closed after each round
 }
 
-// Stats is a snapshot of a Link.
+// Stats describes a Link.
 type Stats struct {
 	URL        string `json:"url" help:"The server in use, or last used."`
 	Connected  bool   `json:"connected" help:"Whether the link is up."`
@@ -159,8 +159,8 @@ func (l *Link) await(ctx context.Context, broken *Conn) (*Conn, error) {
 		return conn, nil
 	}
 	arrived := time.Now()
-	for firstRound := l.snapshot().rounds; ; {
-		outage := l.snapshot()
+	for firstRound := l.currentOutage().rounds; ; {
+		outage := l.currentOutage()
 		if l.ctx.Err() != nil {
 			return nil, context.Cause(l.ctx)
 		}
@@ -188,7 +188,7 @@ func (l *Link) await(ctx context.Context, broken *Conn) (*Conn, error) {
 	}
 }
 
-func (l *Link) snapshot() outage {
+func (l *Link) currentOutage() outage {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return l.outage

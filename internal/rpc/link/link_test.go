@@ -50,12 +50,12 @@ func (r *rig) connect(options link.Options, urls ...link.URL) linked {
 		options.Logger = quiet
 	}
 	if options.StallTimeout == 0 {
-		options.StallTimeout = patience
+		options.StallTimeout = timeout
 	}
 	if len(urls) == 0 {
 		urls = []link.URL{r.url()}
 	}
-	l, err := link.Connect(bounded(r.t), urls, options.WithDialTimeout(patience))
+	l, err := link.Connect(bounded(r.t), urls, options.WithDialTimeout(timeout))
 	must(r.t, err)
 	closeAtEnd(r.t, l.Close)
 	return linked{l}
@@ -147,7 +147,7 @@ func testBusyServer(t *testing.T, at where) {
 			}
 			g.hold(req)
 		}}})
-		l := r.connect(link.Options{StallTimeout: time.Second}.WithProbeTimeout(patience))
+		l := r.connect(link.Options{StallTimeout: time.Second}.WithProbeTimeout(timeout))
 		do(t, l, echo.Echo(nil))
 		if s := l.Stats(); s.Stalls+s.Reconnects > 0 {
 			t.Errorf("with %d calls allowed: %d stalls, %d reconnects", callsAllowed, s.Stalls, s.Reconnects)
@@ -223,7 +223,7 @@ func TestSilentNetworkFallsToTheNextURL(t *testing.T) {
 func TestSilentConnectionToLiveServerIsReplaced(t *testing.T) {
 	r := newRig(t, onTCP, setup{})
 	network := newProxy(t, r.url())
-	l := r.connect(link.Options{StallTimeout: 200 * time.Millisecond}.WithProbeTimeout(patience), network.url)
+	l := r.connect(link.Options{StallTimeout: 200 * time.Millisecond}.WithProbeTimeout(timeout), network.url)
 	do(t, l, null())
 	network.silentUpTo.Store(network.accepted.Load())
 	do(t, l, null())

@@ -27,17 +27,17 @@ const (
 // dialFirst makes a link's first connection. With one URL, a standby is more
 // likely a mistake than a failover.
 func (l *Link) dialFirst(ctx context.Context) (*Conn, error) {
-	began, patience := time.Now(), min(l.options.Timeout, maxFailoverWait)
+	began, timeout := time.Now(), min(l.options.Timeout, maxFailoverWait)
 	for delay := time.Duration(0); ; {
 		conn, err := l.dialRound(ctx, 0, delay > 0)
 		if _, failingOver := errors.AsType[noPrimary](err); !failingOver || len(l.urls) == 1 {
 			return conn, err
 		}
-		if time.Since(began) >= patience {
-			return nil, fmt.Errorf("no server became the primary within %v: %w", patience, err)
+		if time.Since(began) >= timeout {
+			return nil, fmt.Errorf("no server became the primary within %v: %w", timeout, err)
 		}
 		if delay == 0 {
-			l.options.Logger.Warn("no server is the primary; waiting for a failover", "at_most", patience, "cause", err)
+			l.options.Logger.Warn("no server is the primary; waiting for a failover", "at_most", timeout, "cause", err)
 		}
 		delay = backOff(delay)
 		select {

@@ -20,8 +20,8 @@ import (
 const (
 	kiB = 1 << 10
 	miB = 1 << 20
-	// patience is long enough for any step on an overloaded machine.
-	patience = time.Minute
+	// timeout is long enough for any step on an overloaded machine.
+	timeout = time.Minute
 )
 
 var quiet = slog.New(slog.DiscardHandler)
@@ -72,7 +72,7 @@ func closeAtEnd(t testing.TB, closeIt func() error) {
 
 func eventually(t testing.TB, what string, holds func() bool) {
 	t.Helper()
-	for deadline := time.Now().Add(patience); !holds(); time.Sleep(2 * time.Millisecond) {
+	for deadline := time.Now().Add(timeout); !holds(); time.Sleep(2 * time.Millisecond) {
 		if time.Now().After(deadline) || t.Failed() {
 			t.Fatalf("gave up waiting until %s", what)
 		}
@@ -80,7 +80,7 @@ func eventually(t testing.TB, what string, holds func() bool) {
 }
 
 func bounded(t testing.TB) context.Context {
-	ctx, cancel := context.WithTimeout(t.Context(), 2*patience)
+	ctx, cancel := context.WithTimeout(t.Context(), 2*timeout)
 	t.Cleanup(cancel)
 	return ctx
 }
@@ -201,7 +201,7 @@ func (g *gate) awaitArrivals(t testing.TB, count int) {
 	for i := range count {
 		select {
 		case <-g.arrived:
-		case <-time.After(patience):
+		case <-time.After(timeout):
 			t.Fatalf("only %d of %d calls reached the server", i, count)
 		}
 	}

@@ -24,7 +24,7 @@ func testManyConnections(t *testing.T, at where, count int) {
 	memory := mapped(t, count*share)
 	r := newRig(t, at, setup{
 		service: echo.Service{Memory: mapped(t, count*share)},
-		limits:  oncrpc.Limits{Connections: count, StagingBytes: stagingBytes, Patience: patience},
+		limits:  oncrpc.Limits{Connections: count, StagingBytes: stagingBytes, Patience: timeout},
 		rdma:    rpcrdma.ListenOptions{SpareReceives: count / 4, FastBuffers: count / 10},
 	})
 	conns, ctx := make([]oncrpc.Monitored, count), bounded(t)
@@ -76,7 +76,7 @@ func TestIdleLinksNeverWake(t *testing.T) {
 	for _, at := range []where{onTCP, onSHM} {
 		r := newRig(t, at, setup{})
 		for range 8 {
-			l := r.connect(link.Options{StallTimeout: 400 * time.Millisecond, DialOptions: link.DialOptions{RDMA: rpcrdma.DialOptions{RestAfter: 5 * time.Millisecond}}}.WithProbeTimeout(patience))
+			l := r.connect(link.Options{StallTimeout: 400 * time.Millisecond, DialOptions: link.DialOptions{RDMA: rpcrdma.DialOptions{RestAfter: 5 * time.Millisecond}}}.WithProbeTimeout(timeout))
 			roundTrip(bounded(t), t, l, 0, make([]byte, 20*kiB), 1, echo.Staged)
 		}
 	}

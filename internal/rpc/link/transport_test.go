@@ -44,7 +44,7 @@ var everyTransport = suite{
 	"a timed-out call touches no buffer":   testTimedOutCall,
 	"a closed server fails its calls":      testServerCloses,
 	"the connection limit":                 testConnectionLimit,
-	"a peer is turned away":                testAdmission,
+	"a peer is refused":                    testAdmission,
 	"a fault in served memory is no crash": testFaultingMemory,
 	"a small staging pool":                 testSmallStaging,
 }
@@ -155,7 +155,7 @@ func testConcurrentWriters(t *testing.T, at where) {
 func testSmallStaging(t *testing.T, at where) {
 	const writers, each = 6, 2*miB + 4*kiB // which takes half of the pool
 	memory := mapped(t, writers*each)
-	r := newRig(t, at, setup{service: echo.Service{Memory: mapped(t, writers*each)}, limits: oncrpc.Limits{StagingBytes: 8 * miB, Patience: patience}})
+	r := newRig(t, at, setup{service: echo.Service{Memory: mapped(t, writers*each)}, limits: oncrpc.Limits{StagingBytes: 8 * miB, Patience: timeout}})
 	conns, ctx := []caller{r.dial(none), r.dial(none), r.dial(none)}, bounded(t)
 	var running sync.WaitGroup
 	for w := range writers {

@@ -49,7 +49,7 @@ func (a *Account) HeldUp() bool { return a.waiting.Load() > 0 }
 func (a *Account) await(memory func()) {
 	a.waiting.Add(1)
 	defer a.waiting.Add(-1)
-	a.resources.pressing(memory)
+	a.resources.underPressure(memory)
 }
 
 // BeginTransfer marks the start of a wait that only the peer can end.

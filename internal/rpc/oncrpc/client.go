@@ -62,7 +62,7 @@ var ErrDisconnected = errors.New("connection lost")
 type Conn interface {
 	// Do makes a call. If ctx ends first the connection is closed, since
 	// nothing else can take the call's buffers back from the peer. A call that
-	// the server turns away fails with a Refusal.
+	// the server refuses fails with a Refusal.
 	Do(ctx context.Context, call *Call) (Reply, error)
 	// Done is closed once the connection has ended.
 	Done() <-chan struct{}

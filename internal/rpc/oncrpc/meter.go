@@ -39,7 +39,7 @@ func (m *Meter) CountCopy(sizeBytes int) {
 	}
 }
 
-// Traffic is a snapshot of a Meter. Bytes are those of payloads, except that
+// Traffic describes a Meter. Bytes are those of payloads, except that
 // long calls and long replies count whole messages.
 type Traffic struct {
 	StreamCalls     uint64 `json:"tcp_calls_total" help:"Calls over TCP."`

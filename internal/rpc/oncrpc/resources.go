@@ -65,10 +65,10 @@ type Resources struct {
 	accounts map[*Account]struct{}
 }
 
-// ResourceStats is a snapshot of a server's use of its Resources.
+// ResourceStats describes a server's use of its Resources.
 type ResourceStats struct {
 	Connections      int64  `json:"connections" help:"Open connections."`
-	Refused          uint64 `json:"connections_refused_total" help:"Connections turned away at the limit."`
+	Refused          uint64 `json:"connections_refused_total" help:"Connections refused at the limit."`
 	Evicted          uint64 `json:"connections_evicted_total" help:"Connections dropped for holding others up."`
 	StagingBytes     int64  `json:"staging_bytes" help:"Size of the staging pool."`
 	StagingUsedBytes int64  `json:"staging_used_bytes" help:"Staging bytes in use."`
@@ -139,7 +139,7 @@ func (r *Resources) Open(disconnect func()) (*Account, error) {
 	return a, nil
 }
 
-// LogRefusal reports a peer that was turned away, unless they come so often
+// LogRefusal reports a peer that was refused, unless they come so often
 // that they would flood the log.
 func (r *Resources) LogRefusal(log *slog.Logger, peer Peer, why error) {
 	r.warnings.Do(func() { log.Warn("refused a connection", "transport", peer.Transport, "peer", peer.Addr, "error", why) })
@@ -171,8 +171,8 @@ func (r *Resources) evict(a *Account) {
 	a.disconnect()
 }
 
-// pressing runs wait, and meanwhile drops the peers that hold memory idle.
-func (r *Resources) pressing(wait func()) {
+// underPressure runs wait, and meanwhile drops the peers that hold memory idle.
+func (r *Resources) underPressure(wait func()) {
 	done := make(chan struct{})
 	defer close(done)
 	go func() {

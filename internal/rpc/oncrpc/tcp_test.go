@@ -21,8 +21,8 @@ import (
 )
 
 const (
-	miB      = 1 << 20
-	patience = time.Minute
+	miB     = 1 << 20
+	timeout = time.Minute
 )
 
 func must(t testing.TB, err error) {
@@ -55,7 +55,7 @@ func dial(t testing.TB, address string, options oncrpc.TCPOptions) oncrpc.Conn {
 }
 
 func do(t testing.TB, conn oncrpc.Conn, call *oncrpc.Call) (oncrpc.Reply, error) {
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	ctx, cancel := context.WithTimeout(t.Context(), timeout)
 	defer cancel()
 	return conn.Do(ctx, call)
 }
@@ -64,7 +64,7 @@ func do(t testing.TB, conn oncrpc.Conn, call *oncrpc.Call) (oncrpc.Reply, error)
 func (s server) raw(t testing.TB) *net.TCPConn {
 	socket, err := net.Dial("tcp", s.address)
 	must(t, err)
-	must(t, socket.SetDeadline(time.Now().Add(patience)))
+	must(t, socket.SetDeadline(time.Now().Add(timeout)))
 	t.Cleanup(func() { _ = socket.Close() })
 	return socket.(*net.TCPConn)
 }
@@ -169,7 +169,7 @@ func TestSlowPeersStarveNobody(t *testing.T) {
 			}
 			// Small enough to arrive at once, so that this peer is never slow.
 			conn := dial(t, s.address, oncrpc.TCPOptions{})
-			for deadline := time.Now().Add(patience); s.resources.Stats().Evicted == 0; {
+			for deadline := time.Now().Add(timeout); s.resources.Stats().Evicted == 0; {
 				if _, err := do(t, conn, echo.Write(0, make([]byte, 4096), echo.Staged)); err != nil || time.Now().After(deadline) {
 					t.Fatalf("no slow peer was dropped; the last call gave %v", err)
 				}
@@ -317,7 +317,7 @@ func FuzzServerStream(f *testing.F) {
 				t.Error(err)
 			}
 		}
-		for deadline := time.Now().Add(patience); s.resources.Stats().Connections > 0 && time.Now().Before(deadline); {
+		for deadline := time.Now().Add(timeout); s.resources.Stats().Connections > 0 && time.Now().Before(deadline); {
 			time.Sleep(50 * time.Microsecond)
 		}
 		if stats := s.resources.Stats(); stats.Connections > 0 || stats.StagingUsedBytes > 0 {

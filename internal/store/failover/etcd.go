@@ -63,8 +63,8 @@ type observation struct {
 	holder   etcd.LeaseID
 }
 
-// registry is a connection to etcd.
-type registry struct {
+// etcdClient is a connection to etcd.
+type etcdClient struct {
 	client  *etcd.Client
 	timeout time.Duration
 }
@@ -79,9 +79,9 @@ func checkEndpoints(endpoints []string) error {
 	return nil
 }
 
-// connectRegistry does not wait for etcd to answer. It takes certificates from
+// connectEtcd does not wait for etcd to answer. It takes certificates from
 // the variables that etcdctl reads.
-func connectRegistry(endpoints []string, timeout time.Duration) (*registry, error) {
+func connectEtcd(endpoints []string, timeout time.Duration) (*etcdClient, error) {
 	retry := backoff.DefaultConfig
 	retry.BaseDelay, retry.MaxDelay = timeout/pollsPerTimeout, timeout/renewalsPerLease
 	config := etcd.Config{
@@ -100,26 +100,26 @@ func connectRegistry(endpoints []string, timeout time.Duration) (*registry, erro
 	if err != nil {
 		return nil, fmt.Errorf("cannot use etcd at %s: %w", strings.Join(endpoints, ","), err)
 	}
-	return &registry{client, timeout}, nil
+	return &etcdClient{client, timeout}, nil
 }
 
-func (r *registry) close() { _ = r.client.Close() } // every answer that counts is in
+func (r *etcdClient) close() { _ = r.client.Close() } // every answer that counts is in
 
-// briefly bounds one request, so that a member that is cut off costs only part
+// withTimeout bounds one request, so that a member that is cut off costs only part
 // of a lease before another is tried.
-func (r *registry) briefly(ctx context.Context) (context.Context, context.CancelFunc) {
+func (r *etcdClient) withTimeout(ctx context.Context) (context.Context, context.CancelFunc) {
 	return context.WithTimeout(etcd.WithRequireLeader(ctx), r.timeout/3)
 }
 
-func (r *registry) explain(err error) error {
+func (r *etcdClient) explain(err error) error {
 	if errors.Is(err, context.DeadlineExceeded) {
 		return fmt.Errorf("etcd does not answer at %s", strings.Join(r.client.Endpoints(), ","))
 	}
 	return fmt.Errorf("etcd: %w", err)
 }
 
-func (r *registry) read(ctx context.Context, pair mirror.ID) (seen observation, err error) {
-	ctx, cancel := r.briefly(ctx)
+func (r *etcdClient) read(ctx context.Context, pair mirror.ID) (seen observation, err error) {
+	ctx, cancel := r.withTimeout(ctx)
 	defer cancel()
 	response, err := r.client.Txn(ctx).Then(etcd.OpGet(leaseKey(pair)), etcd.OpGet(recordKey(pair))).Commit()
 	if err != nil {
@@ -137,8 +137,8 @@ func (r *registry) read(ctx context.Context, pair mirror.ID) (seen observation, 
 }
 
 // swap commits the operations if neither key has changed since it was seen.
-func (r *registry) swap(ctx context.Context, pair mirror.ID, seen observation, operations ...etcd.Op) error {
-	ctx, cancel := r.briefly(ctx)
+func (r *etcdClient) swap(ctx context.Context, pair mirror.ID, seen observation, operations ...etcd.Op) error {
+	ctx, cancel := r.withTimeout(ctx)
 	defer cancel()
 	holder := etcd.Compare(etcd.CreateRevision(leaseKey(pair)), "=", 0)
 	if seen.leased {
@@ -155,8 +155,8 @@ func (r *registry) swap(ctx context.Context, pair mirror.ID, seen observation, o
 }
 
 // claim takes the lease, which was seen to be free, and writes next.
-func (r *registry) claim(ctx context.Context, pair mirror.ID, seen observation, next record) (*lease, error) {
-	granting, cancel := r.briefly(ctx)
+func (r *etcdClient) claim(ctx context.Context, pair mirror.ID, seen observation, next record) (*etcdLease, error) {
+	granting, cancel := r.withTimeout(ctx)
 	defer cancel()
 	asked := sinceBoot()
 	granted, err := r.client.Grant(granting, int64(r.timeout/time.Second))

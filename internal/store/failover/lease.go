@@ -18,12 +18,12 @@ const renewalsPerLease = 5
 
 var errLapsed = errors.New("the lease in etcd has lapsed")
 
-// lease is a primary's right to serve. Once it has lapsed it is never renewed.
-type lease struct {
-	registry *registry
-	pair     mirror.ID
-	id       etcd.LeaseID
-	record   record
+// etcdLease is a primary's right to serve. Once it has lapsed it is never renewed.
+type etcdLease struct {
+	etcd   *etcdClient
+	pair   mirror.ID
+	id     etcd.LeaseID
+	record record
 
 	ctx      context.Context // ends when the lease does
 	end      context.CancelCauseFunc
@@ -31,7 +31,7 @@ type lease struct {
 	renewing sync.WaitGroup
 }
 
-var _ mirror.Arbiter = (*lease)(nil)
+var _ mirror.Arbiter = (*etcdLease)(nil)
 
 // sinceBoot runs on while the machine is suspended, unlike Go's monotonic clock.
 func sinceBoot() time.Duration {
@@ -42,8 +42,8 @@ func sinceBoot() time.Duration {
 	return time.Duration(now.Nano())
 }
 
-func startLease(r *registry, pair mirror.ID, id etcd.LeaseID, claimed record, asked time.Duration) *lease {
-	l := &lease{registry: r, pair: pair, id: id, record: claimed}
+func startLease(r *etcdClient, pair mirror.ID, id etcd.LeaseID, claimed record, asked time.Duration) *etcdLease {
+	l := &etcdLease{etcd: r, pair: pair, id: id, record: claimed}
 	l.ctx, l.end = context.WithCancelCause(context.Background())
 	l.extend(asked)
 	l.renewing.Go(l.renew)
@@ -52,36 +52,36 @@ func startLease(r *registry, pair mirror.ID, id etcd.LeaseID, claimed record, as
 
 // extend counts from before etcd was asked, and stops a twentieth short, so
 // that the lease ends here first even if the two clocks differ in rate.
-func (l *lease) extend(asked time.Duration) {
-	l.until.Store(int64(asked + l.registry.timeout - l.registry.timeout/20))
+func (l *etcdLease) extend(asked time.Duration) {
+	l.until.Store(int64(asked + l.etcd.timeout - l.etcd.timeout/20))
 }
 
 // Holds implements mirror.Arbiter.
-func (l *lease) Holds() bool {
+func (l *etcdLease) Holds() bool {
 	if int64(sinceBoot()) >= l.until.Load() {
 		l.end(errLapsed)
 	}
 	return l.ctx.Err() == nil
 }
 
-func (l *lease) renew() {
-	for delay := l.registry.timeout / renewalsPerLease; l.sleep(delay); {
-		ctx, cancel := l.registry.briefly(l.ctx)
+func (l *etcdLease) renew() {
+	for delay := l.etcd.timeout / renewalsPerLease; l.sleep(delay); {
+		ctx, cancel := l.etcd.withTimeout(l.ctx)
 		asked := sinceBoot()
-		_, err := l.registry.client.KeepAliveOnce(ctx, l.id)
+		_, err := l.etcd.client.KeepAliveOnce(ctx, l.id)
 		cancel()
-		switch delay = l.registry.timeout / pollsPerTimeout; {
+		switch delay = l.etcd.timeout / pollsPerTimeout; {
 		case errors.Is(err, rpctypes.ErrLeaseNotFound):
 			l.end(errLapsed)
 		case err == nil && l.Holds():
 			l.extend(asked)
-			delay = l.registry.timeout / renewalsPerLease
+			delay = l.etcd.timeout / renewalsPerLease
 		}
 	}
 }
 
 // sleep reports whether the lease still holds after a delay.
-func (l *lease) sleep(delay time.Duration) bool {
+func (l *etcdLease) sleep(delay time.Duration) bool {
 	select {
 	case <-l.ctx.Done():
 	case <-time.After(delay):
@@ -91,18 +91,18 @@ func (l *lease) sleep(delay time.Duration) bool {
 
 // SetMirror implements mirror.Arbiter. It writes the record even if that would
 // not change, so that an earlier attempt still under way can no longer succeed.
-func (l *lease) SetMirror(ctx context.Context, node mirror.ID) error {
+func (l *etcdLease) SetMirror(ctx context.Context, node mirror.ID) error {
 	next := l.record
 	next.Mirror = nameOf(node)
-	for delay := time.Duration(0); l.sleep(delay); delay = l.registry.timeout / pollsPerTimeout {
-		seen, err := l.registry.read(ctx, l.pair)
+	for delay := time.Duration(0); l.sleep(delay); delay = l.etcd.timeout / pollsPerTimeout {
+		seen, err := l.etcd.read(ctx, l.pair)
 		switch {
 		case ctx.Err() != nil:
 			return context.Cause(ctx)
 		case err != nil:
 		case seen.holder != l.id:
 			l.end(errLapsed)
-		case l.registry.swap(ctx, l.pair, seen, etcd.OpPut(recordKey(l.pair), next.String())) == nil:
+		case l.etcd.swap(ctx, l.pair, seen, etcd.OpPut(recordKey(l.pair), next.String())) == nil:
 			return nil
 		}
 	}
@@ -110,10 +110,10 @@ func (l *lease) SetMirror(ctx context.Context, node mirror.ID) error {
 }
 
 // release ends the lease early, so that the other server need not wait for it.
-func (l *lease) release() {
+func (l *etcdLease) release() {
 	l.end(errors.New("the lease was given up"))
 	l.renewing.Wait()
-	ctx, cancel := l.registry.briefly(context.Background())
+	ctx, cancel := l.etcd.withTimeout(context.Background())
 	defer cancel()
-	_, _ = l.registry.client.Revoke(ctx, l.id) // otherwise it runs out
+	_, _ = l.etcd.client.Revoke(ctx, l.id) // otherwise it runs out
 }

@@ -50,7 +50,7 @@ type Config struct {
 	Allow []netip.Prefix
 	// Etcd lists endpoints. With none, an operator decides the roles.
 	Etcd []string
-	// Timeout is the length of the primary's lease, and its patience with a
+	// Timeout is the length of the primary's etcd lease, and how long it waits for a
 	// silent mirror.
 	Timeout time.Duration
 	Logger  *slog.Logger
@@ -96,7 +96,7 @@ type Node struct {
 	medium    medium.Medium
 	store     Store
 	copy      *mirror.Copy
-	etcd      *registry     // nil if there is none
+	etcd      *etcdClient   // nil if there is none
 	leaseTime time.Duration // config.Timeout, except in tests
 	log       *slog.Logger
 	orders    chan promotion
@@ -146,7 +146,7 @@ func (n *Node) labelNewPair() error {
 // or store fails.
 func (n *Node) Run(ctx context.Context) (err error) {
 	if len(n.config.Etcd) > 0 {
-		if n.etcd, err = connectRegistry(n.config.Etcd, n.leaseTime); err != nil {
+		if n.etcd, err = connectEtcd(n.config.Etcd, n.leaseTime); err != nil {
 			return err
 		}
 		defer n.etcd.close()
@@ -169,9 +169,9 @@ func (n *Node) Run(ctx context.Context) (err error) {
 	return nil
 }
 
-// Settle gives a node that has just begun to run one time-out in which to find
-// its role, so that a client which comes next is not turned away for nothing.
-func (n *Node) Settle(ctx context.Context) {
+// AwaitRole gives a node that has just begun to run one time-out in which to find
+// its role, so that a client which comes next is not refused for nothing.
+func (n *Node) AwaitRole(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, n.config.Timeout)
 	defer cancel()
 	for ctx.Err() == nil && !n.Serving() && !n.copy.HearsPrimary() {
@@ -190,7 +190,7 @@ func (n *Node) peerAnswers(ctx context.Context) bool {
 }
 
 // Promote makes a standby the primary, and returns once it serves. The caller
-// has confirmed that the old primary is stopped, and never went on alone.
+// has confirmed that the old primary is stopped, and never ran degraded.
 func (n *Node) Promote(ctx context.Context, force bool) error {
 	order := promotion{force, make(chan error, 1)}
 	for sent := false; !sent; {
@@ -233,8 +233,8 @@ func (n *Node) Serving() bool {
 	return t.server != nil && t.holds()
 }
 
-// Standing says in a few words how this server stands with the other.
-func (n *Node) Standing() string {
+// Status says in a few words how this server stands with the other.
+func (n *Node) Status() string {
 	if t := n.term.Load(); t != nil {
 		return string(t.primary.State())
 	}
@@ -244,5 +244,5 @@ func (n *Node) Standing() string {
 	return "standby"
 }
 
-// Stats returns the copy's standing and counts.
+// Stats returns the copy's status and counts.
 func (n *Node) Stats() mirror.Stats { return n.copy.Stats() }

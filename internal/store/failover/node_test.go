@@ -110,9 +110,9 @@ func newPair(t *testing.T, endpoints ...string) (a, b *member) {
 	a, b = newMember("a", 1<<20), newMember("b", 2<<20) // the smaller makes the store
 	a.config.Peer, b.config.Peer = b.url, a.url
 	a.start()
-	a.awaitStanding("waits to hear")
+	a.awaitStatus("waits to hear")
 	b.start()
-	a.awaitStanding(string(mirror.InStep))
+	a.awaitStatus(string(mirror.InStep))
 	a.set("first")
 	return a, b
 }
@@ -139,9 +139,9 @@ func (m *member) start() {
 	m.t.Cleanup(m.stop)
 }
 
-func (m *member) awaitStanding(want string) {
+func (m *member) awaitStatus(want string) {
 	m.t.Helper()
-	rig.Eventually(m.t, "the standing has "+want, func() bool { return strings.Contains(m.Standing(), want) })
+	rig.Eventually(m.t, "the status has "+want, func() bool { return strings.Contains(m.Status(), want) })
 }
 
 func (m *member) call(value string) (string, error) {
@@ -195,7 +195,7 @@ func TestAnOperatorPromotesAndTheOldPrimaryReturnsAsTheMirror(t *testing.T) {
 	b.set("second")
 
 	a.start()
-	b.awaitStanding(string(mirror.InStep))
+	b.awaitStatus(string(mirror.InStep))
 	a.requireStandby()
 	b.stop()
 	a.stop()
@@ -211,7 +211,7 @@ func TestADeposedPrimaryTellsItsClientsNothing(t *testing.T) {
 	if got, err := a.call("second"); !errors.Is(err, oncrpc.ErrDisconnected) {
 		t.Fatalf("the old primary answered %q, %v", got, err)
 	}
-	b.awaitStanding(string(mirror.InStep))
+	b.awaitStatus(string(mirror.InStep))
 	b.expect("", "first")
 }
 
@@ -219,7 +219,7 @@ func TestWritesMadeAloneAreNeverOverwrittenUnasked(t *testing.T) {
 	t.Parallel()
 	a, b := newPair(t)
 	b.stop()
-	a.awaitStanding(string(mirror.Waiting))
+	a.awaitStatus(string(mirror.Waiting))
 	check(t, a.Detach(t.Context()))
 	a.set("alone")
 	a.stop()
@@ -227,7 +227,7 @@ func TestWritesMadeAloneAreNeverOverwrittenUnasked(t *testing.T) {
 	check(t, Promote(b.disk, false)) // the operator is wrong about the detach
 	b.start()
 	a.start()
-	a.awaitStanding("went on alone")
+	a.awaitStatus("ran degraded")
 	b.set("other")
 	a.requireStandby()
 	a.stop()
@@ -237,7 +237,7 @@ func TestWritesMadeAloneAreNeverOverwrittenUnasked(t *testing.T) {
 	requireRefusal(t, Promote(a.disk, false), "--force")
 	check(t, Demote(a.disk))
 	a.start()
-	b.awaitStanding(string(mirror.InStep))
+	b.awaitStatus(string(mirror.InStep))
 }
 
 func TestAPrimaryRestartsWithoutItsMirrorOnlyOnceDetached(t *testing.T) {
@@ -246,7 +246,7 @@ func TestAPrimaryRestartsWithoutItsMirrorOnlyOnceDetached(t *testing.T) {
 	b.stop()
 	a.stop()
 	a.start()
-	a.awaitStanding(string(mirror.Waiting))
+	a.awaitStatus(string(mirror.Waiting))
 	a.requireStandby()
 	a.stop()
 	requireRefusal(t, Detach(b.disk), "no mirror to detach")
@@ -262,7 +262,7 @@ func TestAPrimaryThatIsBehindItsMirrorOpensItsStoreAgain(t *testing.T) {
 	check(t, register{a.disk}.set([]byte("fir")))
 	a.start()
 	a.expect("", "first")
-	a.awaitStanding(string(mirror.InStep))
+	a.awaitStatus(string(mirror.InStep))
 	b.requireStandby()
 }
 
@@ -275,7 +275,7 @@ func startEtcd(t *testing.T) string {
 func awaitEtcd(t *testing.T, endpoints ...string) {
 	t.Helper()
 	rig.Eventually(t, "etcd answers", func() bool {
-		registry, err := connectRegistry(endpoints, DefaultTimeout)
+		registry, err := connectEtcd(endpoints, DefaultTimeout)
 		if err == nil {
 			defer registry.close()
 			_, err = registry.read(t.Context(), mirror.NewID())
@@ -303,13 +303,13 @@ func TestEtcdPromotesAStaleMirrorOnlyByForce(t *testing.T) {
 	rig.Eventually(t, "the lease is renewed", func() bool { return held.until.Load() > until })
 	a.stop()
 	b.start()
-	b.awaitStanding("etcd has this copy as stale")
+	b.awaitStatus("etcd has this copy as stale")
 	requireRefusal(t, b.Promote(t.Context(), false), "stale")
 	b.requireStandby()
 
 	a.start()
 	a.expect("", "alone")
-	a.awaitStanding(string(mirror.InStep))
+	a.awaitStatus(string(mirror.InStep))
 	requireRefusal(t, b.Promote(t.Context(), true), "holds the lease")
 	a.stop()
 	b.expect("", "alone")
@@ -317,7 +317,7 @@ func TestEtcdPromotesAStaleMirrorOnlyByForce(t *testing.T) {
 	b.stop()
 
 	a.start()
-	a.awaitStanding("etcd has this copy as stale")
+	a.awaitStatus("etcd has this copy as stale")
 	check(t, a.Promote(t.Context(), true))
 	a.expect("", "alone")
 }
@@ -355,16 +355,16 @@ func TestAPairOutlivesTheLossOfEtcdsData(t *testing.T) {
 	a.stop()
 	b.set("second")
 	b.stop()
-	registry, err := connectRegistry([]string{endpoint}, longLease)
+	registry, err := connectEtcd([]string{endpoint}, longLease)
 	check(t, err)
 	defer registry.close()
 	_, err = registry.client.Delete(t.Context(), "/crfs/", etcd.WithPrefix())
 	check(t, err)
 
 	a.start()
-	a.awaitStanding("no record of this pair")
+	a.awaitStatus("no record of this pair")
 	b.start()
-	b.awaitStanding(string(mirror.InStep))
+	b.awaitStatus(string(mirror.InStep))
 	b.expect("", "second")
 }
 
@@ -372,7 +372,7 @@ func TestAnOldRecordInEtcdDoesNotMakeAStaleMirrorCurrent(t *testing.T) {
 	t.Parallel()
 	endpoint := startEtcd(t)
 	a, b := newPair(t, endpoint)
-	registry, err := connectRegistry([]string{endpoint}, longLease)
+	registry, err := connectEtcd([]string{endpoint}, longLease)
 	check(t, err)
 	defer registry.close()
 	pair := a.copy.Label().Pair
@@ -380,7 +380,7 @@ func TestAnOldRecordInEtcdDoesNotMakeAStaleMirrorCurrent(t *testing.T) {
 	check(t, err)
 	b.stop()
 	// It waits for the mirror only so long, and then detaches it unasked.
-	rig.Eventually(t, "it misses the mirror", func() bool { return a.Standing() != string(mirror.InStep) })
+	rig.Eventually(t, "it misses the mirror", func() bool { return a.Status() != string(mirror.InStep) })
 	check(t, a.Detach(t.Context()))
 	a.stop()
 	_, err = registry.client.Put(t.Context(), recordKey(pair), backup.String())
@@ -388,7 +388,7 @@ func TestAnOldRecordInEtcdDoesNotMakeAStaleMirrorCurrent(t *testing.T) {
 
 	a.start()
 	rig.Eventually(t, "it leads", func() bool { return a.term.Load() != nil })
-	if a.Stats().Losses > 0 || !a.copy.Label().Alone() {
+	if a.Stats().Losses > 0 || !a.copy.Label().Degraded() {
 		t.Fatal("the primary took the stale mirror for current")
 	}
 }
@@ -397,7 +397,7 @@ func TestEtcdOverTLS(t *testing.T) {
 	dir := testenv.TmpfsDir(t)
 	endpoints, certificate := []string{startEtcdIn(t, dir, "https")}, dir+"/fixtures/client/cert.pem"
 	t.Setenv("ETCDCTL_CACERT", dir+"/missing")
-	_, err := connectRegistry(endpoints, DefaultTimeout)
+	_, err := connectEtcd(endpoints, DefaultTimeout)
 	requireRefusal(t, err, "ETCDCTL_CACERT")
 	t.Setenv("ETCDCTL_CACERT", certificate)
 	awaitEtcd(t, endpoints...)

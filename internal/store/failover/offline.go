@@ -45,7 +45,7 @@ func Promote(m medium.Medium, force bool) error {
 func Detach(m medium.Medium) error {
 	label, err := mirror.ReadLabel(m)
 	switch {
-	case err != nil || label.Alone():
+	case err != nil || label.Degraded():
 		return err
 	case label.Role != mirror.Leading:
 		return fmt.Errorf("%s is not a primary's copy, so it has no mirror to detach", m.Info().Path)

@@ -59,7 +59,7 @@ func (c *connection) admitAsClient(t *term) error {
 	return err
 }
 
-// mayBePeer only spares the copy from strangers. The copy checks for itself who
+// mayBePeer only spares the copy from unrelated hosts. The copy checks for itself who
 // its primary is.
 func (n *Node) mayBePeer(peer oncrpc.Peer) bool {
 	addr := peer.Addr.Addr().WithZone("")

@@ -11,7 +11,7 @@ import (
 
 // term is one spell as the primary.
 type term struct {
-	lease    *lease // nil without etcd
+	lease    *etcdLease // nil without etcd
 	promoted bool
 	order    *promotion // what began it, if an operator did
 	primary  *mirror.Primary
@@ -153,7 +153,7 @@ func (n *Node) stepDown(deposed error) error {
 		return nil
 	}
 	return n.copy.Relabel(func(l *mirror.Label) {
-		if l.Alone() {
+		if l.Degraded() {
 			l.Role = mirror.Diverged
 		} else {
 			l.Role = mirror.Stale

@@ -89,7 +89,7 @@ func (m *mapped) writeBack(offset, length int64) error {
 		return nil
 	}
 	if !m.mustFlush {
-		pmem.Drain()
+		pmem.StoreFence()
 		return nil
 	}
 	return offheap.Guard(func() { pmem.Flush(m.bytes[offset : offset+length]) })

@@ -14,10 +14,10 @@ import (
 // store must be opened again. This copy is still the primary's.
 var ErrBehind = errors.New("the mirror's journal was longer, and has been copied back")
 
-// settleRoots makes the roots of the two copies equal after a restart. The copy
+// reconcileRoots makes the roots of the two copies equal after a restart. The copy
 // with more records wins: a last record that has decayed looks like a torn end,
 // and only the other copy can show that it was acknowledged.
-func (c *copier) settleRoots() error {
+func (c *copier) reconcileRoots() error {
 	var differing []medium.Range
 	for batch := range slices.Chunk(c.pieces(c.options.Roots), maxSumRanges) {
 		found, err := c.compare(batch)

@@ -83,9 +83,9 @@ func (c *Copy) Follow() {
 	c.passive = true
 }
 
-// Sever undoes Follow. It returns once the primary's connection is destroyed,
+// Unfollow undoes Follow. It returns once the primary's connection is destroyed,
 // and nothing that it sent can still land: one-sided writes pass no other check.
-func (c *Copy) Sever() {
+func (c *Copy) Unfollow() {
 	c.handover.Lock()
 	defer c.handover.Unlock()
 	c.passive = false
@@ -95,7 +95,7 @@ func (c *Copy) Sever() {
 func (c *Copy) replaceSource(next *inbound) {
 	if old := c.source.Swap(next); old != nil {
 		old.peer.Disconnect()
-		old.retire()
+		old.shutDown()
 	}
 }
 
@@ -135,7 +135,7 @@ var errSelf = errors.New("--mirror leads to this very copy, or to a duplicate of
 
 func sameSecret(a, b ID) bool { return subtle.ConstantTimeCompare(a[:], b[:]) == 1 }
 
-func (c *Copy) vouch(token ID) error {
+func (c *Copy) confirmToken(token ID) error {
 	if mine := c.token.Load(); mine == nil || !sameSecret(*mine, token) || !c.token.CompareAndSwap(mine, nil) {
 		return errors.New("that is another server")
 	}
@@ -143,32 +143,32 @@ func (c *Copy) vouch(token ID) error {
 }
 
 // admit makes in the source of this copy, if it comes from its own primary.
-func (c *Copy) admit(in *inbound, h hello) (welcome, error) {
+func (c *Copy) admit(in *inbound, h hello) (helloReply, error) {
 	switch label := c.Label(); {
 	case h.node == label.Node:
-		return welcome{}, errSelf
+		return helloReply{}, errSelf
 	case !label.Pair.IsZero() && !sameSecret(label.Pair, h.pair):
-		return welcome{}, errAnotherStore
+		return helloReply{}, errAnotherStore
 	case label.Epoch > h.epoch:
-		return welcome{superseded: true}, nil
+		return helloReply{superseded: true}, nil
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), c.options.Timeout)
 	defer cancel()
 	if err := c.options.Dial.ask(ctx, procVouch, &h.token, nothing{}); err != nil {
-		return welcome{}, fmt.Errorf("the mirror's own --mirror must lead back to this server: %w", err)
+		return helloReply{}, fmt.Errorf("the mirror's own --mirror must lead back to this server: %w", err)
 	}
 
 	c.handover.Lock()
 	defer c.handover.Unlock()
 	if err := c.checkFit(h); err != nil {
-		return welcome{}, err
+		return helloReply{}, err
 	}
 	if c.source.Load() == in {
-		return welcome{}, errors.New("the connection has said hello already")
+		return helloReply{}, errors.New("the connection has said hello already")
 	}
 	c.replaceSource(in)
 	label, info := c.Label(), c.medium.Info()
-	w := welcome{node: label.Node, related: !label.Pair.IsZero(), whole: label.Role == Current || label.Role == Leading}
+	w := helloReply{node: label.Node, related: !label.Pair.IsZero(), whole: label.Role == Current || label.Role == Leading}
 	w.exposable = in.peer.Exposer != nil && info.Registrable
 	w.persists = w.exposable && info.Persistent && in.peer.Exposer.NativeFlush()
 	in.begin(h, w)
@@ -183,7 +183,7 @@ func (c *Copy) checkFit(h hello) error {
 	switch label, info := c.Label(), c.medium.Info(); {
 	case !label.Pair.IsZero() && label.Pair != h.pair:
 		return errAnotherStore
-	case label.Role == Diverged || label.Alone():
+	case label.Role == Diverged || label.Degraded():
 		return errors.New("the other server has acknowledged writes on its own: save what you need from it, then run `crfsd demote` there")
 	case !c.passive || label.Epoch > h.epoch || (label.Role == Leading && label.Epoch == h.epoch):
 		return errors.New("the other server is a primary too")

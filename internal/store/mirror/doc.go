@@ -7,7 +7,7 @@
 // primary sends. So the mirror is at every moment a state that a crash of the
 // primary could have left, and promoting it is just opening the store.
 //
-// # Standing
+// # Status
 //
 // A mirror is current if it holds all that was acknowledged, and stale if not.
 // Each copy records its belief in a [Label]. The records change in an order

@@ -22,11 +22,11 @@ type inbound struct {
 	heard atomic.Pointer[time.Time]
 
 	// access is held for reading by whatever touches the medium.
-	access   sync.RWMutex
-	admitted bool
-	marked   bool
-	hello    hello
-	welcome  welcome
+	access     sync.RWMutex
+	admitted   bool
+	marked     bool
+	hello      hello
+	helloReply helloReply
 
 	windowsMu sync.Mutex
 	windows   map[word]oncrpc.Window
@@ -39,14 +39,14 @@ func (c *Copy) Handler(peer oncrpc.Peer) oncrpc.Handler {
 	return in
 }
 
-func (in *inbound) begin(h hello, w welcome) {
+func (in *inbound) begin(h hello, w helloReply) {
 	in.access.Lock()
 	defer in.access.Unlock()
-	in.admitted, in.hello, in.welcome, in.windows = true, h, w, map[word]oncrpc.Window{}
+	in.admitted, in.hello, in.helloReply, in.windows = true, h, w, map[word]oncrpc.Window{}
 }
 
-// retire waits for the calls that touch the medium, and refuses later ones.
-func (in *inbound) retire() {
+// shutDown waits for the calls that touch the medium, and refuses later ones.
+func (in *inbound) shutDown() {
 	in.access.Lock()
 	defer in.access.Unlock()
 	for _, window := range in.windows {
@@ -56,7 +56,7 @@ func (in *inbound) retire() {
 }
 
 func (in *inbound) Close() {
-	in.retire()
+	in.shutDown()
 	in.copy.source.CompareAndSwap(in, nil)
 }
 
@@ -96,9 +96,9 @@ func (in *inbound) dispatch(req *oncrpc.Request) (body xdr.Message, payload []by
 		label := c.Label()
 		return &Peer{Node: label.Node, Role: label.Role, SizeBytes: c.medium.Info().SizeBytes}, nil, nil
 	case procVouch:
-		return nothing{}, nil, decodeAnd(req, c.vouch)
+		return nothing{}, nil, decodeAnd(req, c.confirmToken)
 	case procHello:
-		var w welcome
+		var w helloReply
 		return &w, nil, decodeAnd(req, func(h hello) (err error) { w, err = c.admit(in, h); return err })
 	case procMark:
 		return nothing{}, nil, decodeAnd(req, in.mark)
@@ -108,10 +108,10 @@ func (in *inbound) dispatch(req *oncrpc.Request) (body xdr.Message, payload []by
 	if !in.marked {
 		return nil, nil, errNotPrimary
 	}
-	return in.touch(req)
+	return in.accessMedium(req)
 }
 
-func (in *inbound) touch(req *oncrpc.Request) (body xdr.Message, payload []byte, err error) {
+func (in *inbound) accessMedium(req *oncrpc.Request) (body xdr.Message, payload []byte, err error) {
 	switch req.Number {
 	case procExpose:
 		var g grant
@@ -141,16 +141,16 @@ func decodeAnd[T any, P interface {
 	return run(args)
 }
 
-// mark records the copy's standing. It comes before any write, so that a copy
+// mark records the copy's status. It comes before any write, so that a copy
 // that is being overwritten is never taken for whole.
-func (in *inbound) mark(standing word) error {
+func (in *inbound) mark(status word) error {
 	in.access.Lock()
 	defer in.access.Unlock()
-	role, h := Role(standing), in.hello
+	role, h := Role(status), in.hello
 	switch {
 	case !in.admitted:
 		return errNotPrimary
-	case role != Stale && (role != Current || (!in.marked && !in.welcome.whole)):
+	case role != Stale && (role != Current || (!in.marked && !in.helloReply.whole)):
 		return errors.New("the mirror must catch up first")
 	}
 	err := in.copy.Relabel(func(l *Label) {
@@ -171,7 +171,7 @@ func (in *inbound) check(r medium.Range, maxBytes int64) error {
 
 func (in *inbound) expose(index word) (oncrpc.Remote, error) {
 	r, m := windowAt(index, in.hello.sizeBytes), in.copy.medium
-	if !in.welcome.exposable || r.Length <= 0 {
+	if !in.helloReply.exposable || r.Length <= 0 {
 		return oncrpc.Remote{}, errors.New("there is no such window")
 	}
 	in.windowsMu.Lock()
@@ -181,7 +181,7 @@ func (in *inbound) expose(index word) (oncrpc.Remote, error) {
 	}
 	rights := oncrpc.RemoteWrite
 	var persist func(offset, length int) error
-	if in.welcome.persists {
+	if in.helloReply.persists {
 		rights |= oncrpc.RemotePersist
 		persist = func(offset, length int) error {
 			return in.persist(flush{{Offset: r.Offset + int64(offset), Length: int64(length)}})
@@ -225,7 +225,7 @@ func (in *inbound) write(req *oncrpc.Request, w write) error {
 
 // flush makes durable the ranges that were placed directly, and all writes.
 func (in *inbound) flush(placed flush) error {
-	if len(placed) > 0 && !in.welcome.exposable {
+	if len(placed) > 0 && !in.helloReply.exposable {
 		return errors.New("nothing can have been placed")
 	}
 	for _, r := range placed {

@@ -43,7 +43,7 @@ const (
 	Current
 	// Stale is a mirror that lacks something, and may be half overwritten.
 	Stale
-	// Diverged is a primary that went on alone and was superseded all the same.
+	// Diverged is a primary that ran degraded and was superseded all the same.
 	// It may hold the only copy of acknowledged writes, so nothing overwrites it.
 	Diverged
 )
@@ -63,26 +63,26 @@ type Label struct {
 	Arbitrated bool
 }
 
-// Alone reports whether this is a primary that waits for no mirror.
-func (l Label) Alone() bool { return l.Role == Leading && l.Mirror.IsZero() }
+// Degraded reports whether this is a primary that waits for no mirror.
+func (l Label) Degraded() bool { return l.Role == Leading && l.Mirror.IsZero() }
 
 func (l Label) String() string {
-	var standing string
+	var status string
 	switch {
 	case l.Role == Unpaired:
 		return "none"
-	case l.Alone():
-		standing = "the primary's, and the other is stale"
+	case l.Degraded():
+		status = "the primary's, and the other is stale"
 	case l.Role == Leading:
-		standing = "the primary's, and the other is current"
+		status = "the primary's, and the other is current"
 	case l.Role == Current:
-		standing = "the mirror's, and current when it last heard"
+		status = "the mirror's, and current when it last heard"
 	case l.Role == Stale:
-		standing = "the mirror's, and stale"
+		status = "the mirror's, and stale"
 	default:
-		standing = "a superseded primary's, with writes of its own"
+		status = "a superseded primary's, with writes of its own"
 	}
-	return fmt.Sprintf("this copy is %s (epoch %d)", standing, l.Epoch)
+	return fmt.Sprintf("this copy is %s (epoch %d)", status, l.Epoch)
 }
 
 // A label is kept twice, in slots of 4 KiB, so that neither a torn write nor
@@ -184,13 +184,13 @@ func WriteLabel(m medium.Medium, label Label) error {
 	return nil
 }
 
-// CheckAlone returns an error if writing to m without a mirror would mislead
+// CheckUnmirrored returns an error if writing to m without a mirror would mislead
 // the other copy, or would trust a copy that was never promoted.
-func CheckAlone(m medium.Medium) error {
+func CheckUnmirrored(m medium.Medium) error {
 	label, err := ReadLabel(m)
 	path := m.Info().Path
 	switch {
-	case err != nil || label.Role == Unpaired || label.Alone():
+	case err != nil || label.Role == Unpaired || label.Degraded():
 		return err
 	case label.Role == Leading:
 		return fmt.Errorf("%s has a mirror: serve it with --mirror, or first run `crfsd detach --store %s`", path, path)

@@ -16,7 +16,7 @@ import (
 
 const (
 	pingsPerTimeout = 5
-	// timeoutsPerOperation is the patience with a mirror that answers pings but
+	// timeoutsPerOperation is the wait for a mirror that answers pings but
 	// whose medium is slow.
 	timeoutsPerOperation = 6
 	// paddedCopyBytes is up to where a copy costs less than a second RDMA WRITE.
@@ -25,11 +25,11 @@ const (
 
 // outbound is the primary's connection to its mirror. Any failure ends it.
 type outbound struct {
-	copy     *Copy
-	conn     oncrpc.Conn
-	oneSided oncrpc.OneSided // nil unless the mirror's medium can be exposed
-	welcome  welcome
-	native   bool // FLUSH makes placed bytes durable
+	copy       *Copy
+	conn       oncrpc.Conn
+	oneSided   oncrpc.OneSided // nil unless the mirror's medium can be exposed
+	helloReply helloReply
+	native     bool // FLUSH makes placed bytes durable
 
 	ctx context.Context
 	end context.CancelCauseFunc
@@ -57,15 +57,15 @@ func (c *Copy) connect(ctx context.Context, within time.Duration) (*outbound, er
 	c.token.Store(&h.token)
 	defer c.token.Store(nil)
 	out := &outbound{copy: c, conn: conn, windows: map[word]oncrpc.Remote{}}
-	if err = exchange(greeting, conn, &oncrpc.Call{}, procHello, &h, &out.welcome); err == nil && out.welcome.superseded {
+	if err = exchange(greeting, conn, &oncrpc.Call{}, procHello, &h, &out.helloReply); err == nil && out.helloReply.superseded {
 		err = ErrSuperseded
 	}
 	if err != nil {
 		_ = conn.Close() // err says more
 		return nil, err
 	}
-	if oneSided, ok := conn.(oncrpc.OneSided); ok && out.welcome.exposable {
-		out.oneSided, out.native = oneSided, out.welcome.persists && oneSided.NativeFlush()
+	if oneSided, ok := conn.(oncrpc.OneSided); ok && out.helloReply.exposable {
+		out.oneSided, out.native = oneSided, out.helloReply.persists && oneSided.NativeFlush()
 	}
 	out.ctx, out.end = context.WithCancelCause(ctx)
 	return out, nil
@@ -150,7 +150,7 @@ func (o *outbound) send(sent []extent, data []byte, offset int64, pad bool) ([]e
 			if placed {
 				return o.place(ctx, remote, piece)
 			}
-			return o.carry(ctx, piece, offset, pad)
+			return o.sendAsPayloads(ctx, piece, offset, pad)
 		})
 		if err != nil {
 			return sent, err
@@ -188,8 +188,8 @@ func (o *outbound) maxPayloadBytes() int {
 	return pieceBytes
 }
 
-// carry sends data as the payloads of calls.
-func (o *outbound) carry(ctx context.Context, data []byte, offset int64, pad bool) error {
+// sendAsPayloads sends data as the payloads of calls.
+func (o *outbound) sendAsPayloads(ctx context.Context, data []byte, offset int64, pad bool) error {
 	o.copy.counts.carriedBytes.Add(uint64(len(data)))
 	for piece := range slices.Chunk(data, o.maxPayloadBytes()) {
 		if err := exchange(ctx, o.conn, &oncrpc.Call{Payload: piece}, procWrite, &write{offset, pad, uint32(len(piece))}, nothing{}); err != nil {

@@ -114,7 +114,7 @@ func newPair(t *testing.T, s setup) (first, second *host) {
 }
 
 func (h *host) found() {
-	h.copy.Sever()
+	h.copy.Unfollow()
 	check(h.t, h.copy.Relabel(func(l *Label) { l.Role, l.Pair, l.Epoch, l.SizeBytes = Leading, NewID(), 1, testBytes }))
 }
 
@@ -137,7 +137,7 @@ func (h *host) boot(m *sim.Medium) {
 // powerCycle restarts the host on what a crash leaves.
 func (h *host) powerCycle(image func(*sim.Medium) *sim.Medium) {
 	old := h.medium
-	h.copy.Sever()
+	h.copy.Unfollow()
 	h.boot(image(old))
 	check(h.t, old.Close())
 }

@@ -22,7 +22,7 @@ const (
 // ErrSuperseded means that the other server has been promoted.
 var ErrSuperseded = errors.New("the other server has been promoted")
 
-// Arbiter keeps the mirror's standing where both servers can see it.
+// Arbiter keeps the mirror's status where both servers can see it.
 type Arbiter interface {
 	// Holds reports whether this server is still surely the primary.
 	Holds() bool
@@ -35,7 +35,7 @@ type Arbiter interface {
 type Contents interface {
 	// InUse returns what a stale mirror must copy.
 	InUse() []medium.Range
-	// Scrub reads the store's data, and so has [Primary.Repair] mend what is damaged.
+	// Scrub reads the store's data, and so has [Primary.Repair] fix what is damaged.
 	Scrub(ctx context.Context)
 }
 
@@ -65,13 +65,13 @@ type Primary struct {
 	mapped  bool
 	options LeadOptions
 
-	ctx      context.Context // ends on being deposed
-	depose   context.CancelCauseFunc
-	started  sync.Once
-	tending  sync.WaitGroup
-	opened   chan Contents
-	detach   chan chan error
-	holdTurn sync.Mutex // one hold at a time
+	ctx        context.Context // ends on being deposed
+	depose     context.CancelCauseFunc
+	started    sync.Once
+	supervisor sync.WaitGroup
+	opened     chan Contents
+	detach     chan chan error
+	holdTurn   sync.Mutex // one hold at a time
 
 	mu      sync.Mutex
 	changed sync.Cond
@@ -79,7 +79,7 @@ type Primary struct {
 	out     *outbound // where writes are forwarded, if anywhere
 	settled bool      // the store may write: the roots agree, or need not
 	needed  bool      // fences wait for the mirror
-	current bool      // and its standing is recorded
+	current bool      // and its status is recorded
 
 	writing []medium.Range // writes under way
 	held    medium.Range   // where no write may begin
@@ -103,7 +103,7 @@ func (c *Copy) Lead(options LeadOptions) (*Primary, error) {
 	p := &Primary{
 		copy: c, local: c.medium, info: c.medium.Info(), mapped: c.medium.Memory() != nil, options: options,
 		opened: make(chan Contents, 1), detach: make(chan chan error),
-		settled: label.Alone(), needed: !label.Alone(),
+		settled: label.Degraded(), needed: !label.Degraded(),
 	}
 	// A client's FLUSH would reach only this copy.
 	p.info.Persistent, p.info.SizeBytes = false, label.SizeBytes
@@ -136,7 +136,7 @@ func (p *Primary) Opened(store Contents) error {
 	return p.await(func() bool { return p.settled })
 }
 
-func (p *Primary) start() { p.started.Do(func() { p.tending.Go(p.tend) }) }
+func (p *Primary) start() { p.started.Do(func() { p.supervisor.Go(p.supervise) }) }
 
 // Deposed is closed when this server must stop being the primary.
 func (p *Primary) Deposed() <-chan struct{} { return p.ctx.Done() }
@@ -150,7 +150,7 @@ func (p *Primary) Close() error {
 	p.depose(os.ErrClosed)
 	p.update(func() { p.closed = true })
 	p.started.Do(func() {})
-	p.tending.Wait()
+	p.supervisor.Wait()
 	p.holdTurn.Lock()
 	defer p.holdTurn.Unlock()
 	p.mu.Lock()
@@ -182,8 +182,8 @@ func (p *Primary) await(ready func() bool) error {
 	return nil
 }
 
-// standDown deposes p and waits for Close.
-func (p *Primary) standDown(cause error) error {
+// stepDown deposes p and waits for Close.
+func (p *Primary) stepDown(cause error) error {
 	p.depose(cause)
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -195,8 +195,8 @@ func (p *Primary) standDown(cause error) error {
 var ErrMediumFailed = errors.New("the primary's medium has failed")
 
 func (p *Primary) localFailure(err error) error {
-	if err != nil && p.options.Arbiter != nil && !p.copy.Label().Alone() {
-		return errors.Join(err, p.standDown(fmt.Errorf("%w: %w", ErrMediumFailed, err)))
+	if err != nil && p.options.Arbiter != nil && !p.copy.Label().Degraded() {
+		return errors.Join(err, p.stepDown(fmt.Errorf("%w: %w", ErrMediumFailed, err)))
 	}
 	return err
 }
@@ -339,7 +339,7 @@ func (p *Primary) Fence() error {
 	case err != nil:
 		return p.localFailure(err)
 	case p.ctx.Err() != nil || (p.options.Arbiter != nil && !p.options.Arbiter.Holds()):
-		return p.standDown(errors.New("the lease in etcd has lapsed"))
+		return p.stepDown(errors.New("the lease in etcd has lapsed"))
 	}
 	return nil
 }
@@ -356,7 +356,7 @@ func (p *Primary) flushMirror(eager bool) error {
 		if err := p.await(func() bool { return done() || (connected() && !p.flushing) }); err != nil || done() {
 			return err
 		}
-		_ = p.flushTo(p.out) // the connection has ended, and tend takes it from there
+		_ = p.flushTo(p.out) // the connection has ended, and supervise takes it from there
 	}
 }
 

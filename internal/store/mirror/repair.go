@@ -28,22 +28,22 @@ func (p *Primary) Repair(offset, length int64, valid func(other []byte) bool) er
 	if !valid(good) {
 		return errors.New("the mirror's copy is damaged too")
 	}
-	err := p.hold(units, func() error { return p.mend(units, other, offset, good) })
+	err := p.hold(units, func() error { return p.rewrite(units, other, offset, good) })
 	if err == nil {
 		p.copy.counts.repairs.Add(1)
 	}
 	return err
 }
 
-func (p *Primary) mend(units medium.Range, other []byte, offset int64, good []byte) error {
+func (p *Primary) rewrite(units medium.Range, other []byte, offset int64, good []byte) error {
 	// Nobody has vouched for the mirror's bytes around the good ones, so they
 	// serve only if this copy's cannot be read at all.
-	mended := make([]byte, units.Length)
-	if p.local.ReadAt(mended, units.Offset) != nil {
-		mended = other
+	repaired := make([]byte, units.Length)
+	if p.local.ReadAt(repaired, units.Offset) != nil {
+		repaired = other
 	}
-	copy(mended[offset-units.Offset:], good)
-	if err := p.local.WriteAt(mended, units.Offset); err != nil {
+	copy(repaired[offset-units.Offset:], good)
+	if err := p.local.WriteAt(repaired, units.Offset); err != nil {
 		return err
 	}
 	return p.local.Fence()

@@ -49,7 +49,7 @@ func (p *Primary) resume(out *outbound) error {
 		}
 		err = p.withCopier(out, func(c *copier) error {
 			if !settled {
-				return c.settleRoots()
+				return c.reconcileRoots()
 			}
 			for _, piece := range p.pieces(missed) {
 				if err := c.copyPiece(piece); err != nil {
@@ -85,7 +85,7 @@ func (p *Primary) catchUp(out *outbound, store Contents) error {
 		return err
 	}
 	// Until it is overwritten, the mirror may hold the only good copy of a block.
-	if out.welcome.related {
+	if out.helloReply.related {
 		store.Scrub(out.ctx)
 	}
 	err = p.withCopier(out, func(c *copier) error {
@@ -94,18 +94,18 @@ func (p *Primary) catchUp(out *outbound, store Contents) error {
 	if err != nil {
 		return err
 	}
-	if err := p.beginNeeding(out); err != nil {
+	if err := p.requireMirror(out); err != nil {
 		return err
 	}
-	if err := p.relabel(out.welcome.node); err != nil {
+	if err := p.relabel(out.helloReply.node); err != nil {
 		return err
 	}
 	return out.mark(Current)
 }
 
-// beginNeeding makes fences wait for the mirror, and flushes what earlier ones
+// requireMirror makes fences wait for the mirror, and flushes what earlier ones
 // did not wait for.
-func (p *Primary) beginNeeding(out *outbound) error {
+func (p *Primary) requireMirror(out *outbound) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.needed = true

@@ -10,7 +10,7 @@ const (
 	InStep     State = "current"
 	CatchingUp State = "catching up"
 	Waiting    State = "lost: writes wait for it"
-	Alone      State = "stale: new writes have one copy"
+	Degraded   State = "stale: new writes have one copy"
 )
 
 // State returns how p stands with its mirror.
@@ -26,7 +26,7 @@ func (p *Primary) State() State {
 	case p.needed:
 		return Waiting
 	default:
-		return Alone
+		return Degraded
 	}
 }
 
@@ -53,7 +53,7 @@ type Stats struct {
 	Repairs          uint64 `json:"repairs_total" help:"Damaged blocks restored from the mirror."`
 }
 
-// Stats returns the copy's standing and counts.
+// Stats returns the copy's status and counts.
 func (c *Copy) Stats() Stats {
 	n, label := &c.counts, c.Label()
 	stats := Stats{

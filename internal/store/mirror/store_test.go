@@ -112,7 +112,7 @@ func TestARealStoreOpensOnTheMirrorAfterACrashAtAnyFence(t *testing.T) {
 			_ = store.Close() // it has lost its medium
 			first.powerCycle(func(*sim.Medium) *sim.Medium { return image })
 		}
-		second.copy.Sever()
+		second.copy.Unfollow()
 		if t.Logf("%d promotions", promotions); promotions == 0 {
 			t.Error("the mirror was never current")
 		}

@@ -23,7 +23,7 @@ const version = 1
 //	ping
 //	probe                        Peer
 //	vouch       token
-//	hello       hello            welcome
+//	hello       hello            helloReply
 //	mark        role
 //	expose      window's index   grant
 //	write       write, payload
@@ -97,7 +97,7 @@ func (h *hello) Code(c *xdr.Codec) {
 	c.Bool(&h.arbitrated)
 }
 
-type welcome struct {
+type helloReply struct {
 	superseded bool // the caller's epoch is over, and nothing else is set
 	node       ID
 	related    bool // the copy has held this store before
@@ -106,7 +106,7 @@ type welcome struct {
 	persists   bool // its windows take a persistent FLUSH
 }
 
-func (w *welcome) Code(c *xdr.Codec) {
+func (w *helloReply) Code(c *xdr.Codec) {
 	c.Bool(&w.superseded)
 	w.node.Code(c)
 	c.Bool(&w.related)

@@ -2,7 +2,8 @@
 //
 // A lock belongs to an owner within a client, and never conflicts with that
 // owner's other locks: it replaces them where they overlap, and joins them
-// where they touch. flock locks cover a whole file, and never meet fcntl locks.
+// where they touch. flock locks cover a whole file, and do not conflict
+// with fcntl locks.
 // Nothing here waits, and nothing is durable.
 package locks
 

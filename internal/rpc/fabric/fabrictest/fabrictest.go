@@ -24,7 +24,7 @@ type Subject struct {
 }
 
 const (
-	patience     = time.Minute
+	timeout      = time.Minute
 	messageBytes = 4096
 	pageBytes    = 4096
 )
@@ -218,7 +218,7 @@ func (e End) AwaitEnd() error {
 
 // Context returns a context that ends only if the test hangs.
 func Context(t testing.TB) context.Context {
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := context.WithTimeout(context.Background(), timeout)
 	t.Cleanup(cancel)
 	return ctx
 }
@@ -242,7 +242,7 @@ func MustBe(t testing.TB, err, want error) {
 // Eventually waits for a condition.
 func Eventually(t testing.TB, what string, holds func() bool) {
 	t.Helper()
-	for deadline := time.Now().Add(patience); !holds(); time.Sleep(time.Millisecond) {
+	for deadline := time.Now().Add(timeout); !holds(); time.Sleep(time.Millisecond) {
 		if time.Now().After(deadline) {
 			t.Fatalf("gave up waiting until %s", what)
 		}

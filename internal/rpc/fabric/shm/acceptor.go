@@ -149,7 +149,7 @@ func (a *acceptor) fence() error {
 	return a.peer.removeAll()
 }
 
-func (a *acceptor) obey(m control, fd int) error {
+func (a *acceptor) handleControl(m control, fd int) error {
 	switch m.kind {
 	case controlShare:
 		return a.socket.send(control{kind: controlShared, value: uint32(a.peer.add(m.value, fd))}, noFile)

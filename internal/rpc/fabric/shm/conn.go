@@ -44,8 +44,8 @@ type role interface {
 	// execute handles a record other than a message. Its inline bytes are at
 	// inlineAt in the incoming ring.
 	execute(r record, inlineAt uint64) error
-	// obey handles a control message other than the bell.
-	obey(m control, fd int) error
+	// handleControl handles a control message other than the bell.
+	handleControl(m control, fd int) error
 	// fence ends all access to the dialler's memory, once no operation runs.
 	fence() error
 }
@@ -90,11 +90,11 @@ func (c *conn) fail(cause error) error {
 // an adapter would while nobody is in Receive, and clears up at the end.
 func (c *conn) watch() {
 	for c.Err() == nil {
-		if err := c.attend(); err != nil {
+		if err := c.receiveControl(); err != nil {
 			_ = c.fail(err)
 		}
 	}
-	c.Drain()
+	c.AwaitIdle()
 	for number, cause := range farewells {
 		if errors.Is(c.Err(), cause) {
 			c.out.farewell.Store(uint32(number))
@@ -109,7 +109,7 @@ func (c *conn) watch() {
 	c.Finish()
 }
 
-func (c *conn) attend() error {
+func (c *conn) receiveControl() error {
 	m, fd, err := c.socket.receive()
 	defer closeFile(fd)
 	if errors.Is(err, errPeerGone) {
@@ -122,7 +122,7 @@ func (c *conn) attend() error {
 	}
 	if m.kind == controlBell {
 		c.in.rung.Store(0) // first, so that what is missed below rings again
-	} else if err := c.role.obey(m, fd); err != nil {
+	} else if err := c.role.handleControl(m, fd); err != nil {
 		return err
 	}
 	c.announceProgress()

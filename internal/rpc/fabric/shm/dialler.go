@@ -185,7 +185,7 @@ func (d *dialler) execute(r record, _ uint64) error {
 	return d.deliverNotice(r.immediate, r.remote.Length)
 }
 
-func (d *dialler) obey(m control, _ int) error {
+func (d *dialler) handleControl(m control, _ int) error {
 	if m.kind != controlShared {
 		return errProtocol
 	}

@@ -179,7 +179,7 @@ func (r *request) Reject(reason string) {
 }
 
 func (r *request) Accept(private []byte) (fabric.Conn, error) {
-	shared, err := r.welcome(private)
+	shared, err := r.answerHello(private)
 	if err != nil {
 		r.Reject(err.Error())
 		return nil, err
@@ -187,7 +187,7 @@ func (r *request) Accept(private []byte) (fabric.Conn, error) {
 	return newAcceptor(newConn(r.listener.counters, r.socket, shared, toDialler, r.listener.buffers, r.hello)), nil
 }
 
-func (r *request) welcome(private []byte) (*segment, error) {
+func (r *request) answerHello(private []byte) (*segment, error) {
 	if err := fabric.CheckPrivate(private); err != nil {
 		return nil, err
 	}

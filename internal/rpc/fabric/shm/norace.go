@@ -2,4 +2,4 @@
 
 package shm
 
-func showOrder() {}
+func tellRaceDetector() {}

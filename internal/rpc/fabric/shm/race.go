@@ -6,6 +6,6 @@ import "sync/atomic"
 
 var crossings atomic.Uint64
 
-// showOrder tells the race detector, which does not watch shared mappings, that
-// the rings order the goroutines at their two ends.
-func showOrder() { crossings.Add(1) }
+// tellRaceDetector says to the race detector, which does not watch shared
+// mappings, that the rings order the goroutines at their two ends.
+func tellRaceDetector() { crossings.Add(1) }

@@ -74,7 +74,7 @@ func (c *conn) consume() error {
 	c.consumeMu.Lock()
 	defer c.consumeMu.Unlock()
 	head, tail := c.consumed.Load(), c.in.tail.Load()
-	showOrder()
+	tellRaceDetector()
 	if tail-head > uint64(len(c.in.data)) {
 		return c.fail(errProtocol)
 	}
@@ -88,7 +88,7 @@ func (c *conn) consume() error {
 		}
 		head += uint64(recordBytes(int(r.inlineBytes)))
 		c.consumed.Store(head)
-		showOrder()
+		tellRaceDetector()
 		c.in.head.Store(head)
 		if c.in.producerAsleep.Load() != 0 && c.in.producerAsleep.Swap(0) != 0 {
 			c.ring()

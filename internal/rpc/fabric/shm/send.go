@@ -35,7 +35,7 @@ func (c *conn) post(ctx context.Context, r record, inline ...[]byte) (end uint64
 	}
 	c.sent += sizeBytes
 	end = c.sent
-	showOrder()
+	tellRaceDetector()
 	c.out.tail.Store(end)
 	c.sendMu.Unlock()
 	c.alert(r.kind >= recordRead)
@@ -88,7 +88,7 @@ func (c *conn) ring() {
 
 // awaitHead waits until the peer has consumed all that lies before position.
 func (c *conn) awaitHead(ctx context.Context, position uint64) error {
-	defer showOrder()
+	defer tellRaceDetector()
 	consumed := func() bool { return reached(c.out.head.Load(), position) }
 	if c.sendSpinner.Until(consumed) {
 		return nil

@@ -18,13 +18,13 @@ import (
 // acknowledgement. Nothing else reveals that a silent peer's host has died.
 const defaultProbeInterval = 15 * time.Second
 
-// lastReceivePatience covers devices that never say a queue pair has let go of
+// lastReceiveTimeout covers devices that never say a queue pair has let go of
 // the shared receive queue.
-const lastReceivePatience = 200 * time.Millisecond
+const lastReceiveTimeout = 200 * time.Millisecond
 
-// defaultHangUpPatience is how long Soft-RoCE may take over the answers that a
+// defaultHangUpTimeout is how long Soft-RoCE may take over the answers that a
 // peer sent before it hung up.
-const defaultHangUpPatience = time.Second
+const defaultHangUpTimeout = time.Second
 
 type conn struct {
 	*fabric.Lifetime
@@ -131,7 +131,7 @@ func (c *conn) supervise(options Options) {
 				go c.probe() // it is bound to fail, after the operation that tells why
 			} else if err := ev.failure(); err != nil {
 				if ev.kind == hungUp && bool(c.endpoint.device.traits.soft_roce) {
-					c.awaitAnswers(cmp.Or(options.hangUpPatience, defaultHangUpPatience))
+					c.awaitAnswers(cmp.Or(options.hangUpTimeout, defaultHangUpTimeout))
 				}
 				c.engine.poll() // a completion may tell the cause better
 				_ = c.End(err)
@@ -149,8 +149,8 @@ func (c *conn) supervise(options Options) {
 // awaitAnswers lets the operations under way finish. A peer that refuses one
 // then hangs up, and Soft-RoCE, whose completions come from a kernel worker, can
 // report the two in either order.
-func (c *conn) awaitAnswers(patience time.Duration) {
-	for limit := time.Now().Add(patience); len(c.sendQueue) > 0 && c.Err() == nil && time.Now().Before(limit); {
+func (c *conn) awaitAnswers(timeout time.Duration) {
+	for limit := time.Now().Add(timeout); len(c.sendQueue) > 0 && c.Err() == nil && time.Now().Before(limit); {
 		time.Sleep(time.Millisecond)
 	}
 }
@@ -162,7 +162,7 @@ func (c *conn) probe() {
 }
 
 func (c *conn) tearDown(receivesSettled bool) {
-	c.Drain()
+	c.AwaitIdle()
 	c.halt()
 	C.shim_disconnect(c.endpoint.id)
 	if !receivesSettled {
@@ -185,7 +185,7 @@ func (c *conn) halt() { C.shim_halt_qp(c.endpoint.id) }
 // awaitLastReceive waits until every shared buffer that the queue pair took is
 // in the completion queue. Destroying it sooner would lose those for everyone.
 func (c *conn) awaitLastReceive() {
-	for limit := time.After(lastReceivePatience); ; {
+	for limit := time.After(lastReceiveTimeout); ; {
 		select {
 		case ev := <-c.endpoint.events:
 			if ev.kind == C.SHIM_LAST_RECEIVE {

@@ -235,7 +235,7 @@ func hangUpUnderWork(t *testing.T, end fabrictest.End) {
 }
 
 func TestGuestARefusalOutranksTheHangUpThatOvertookIt(t *testing.T) {
-	dialler, acceptor := connect(t, Options{hangUpPatience: time.Hour})
+	dialler, acceptor := connect(t, Options{hangUpTimeout: time.Hour})
 	source := dialler.Registered(make([]byte, 8))
 	readOnly := acceptor.Open(acceptor.Registered(make([]byte, 8)), fabric.RemoteRead)
 	hangUpUnderWork(t, dialler)
@@ -244,7 +244,7 @@ func TestGuestARefusalOutranksTheHangUpThatOvertookIt(t *testing.T) {
 }
 
 func TestGuestAHangUpEndsWorkThatIsNeverAnswered(t *testing.T) {
-	dialler, _ := connect(t, Options{hangUpPatience: 20 * time.Millisecond})
+	dialler, _ := connect(t, Options{hangUpTimeout: 20 * time.Millisecond})
 	hangUpUnderWork(t, dialler)
 	mustBe(t, dialler.AwaitEnd(), errDisconnected)
 }

@@ -74,9 +74,9 @@ type watcher struct {
 	stopped chan struct{}
 }
 
-// watch makes fd non-blocking. It calls drain at once, and whenever there is
+// watch makes fd non-blocking. It calls onReadable at once, and whenever there is
 // more to read.
-func watch(fd C.int, drain func()) (*watcher, error) {
+func watch(fd C.int, onReadable func()) (*watcher, error) {
 	copied, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
 	if err != nil {
 		return nil, fmt.Errorf("watch for RDMA events: %w", err)
@@ -89,12 +89,12 @@ func watch(fd C.int, drain func()) (*watcher, error) {
 	}
 	go func() {
 		defer close(w.stopped)
-		_ = raw.Read(func(uintptr) bool { drain(); return false }) // fails only by stop
+		_ = raw.Read(func(uintptr) bool { onReadable(); return false }) // fails only by stop
 	}()
 	return w, nil
 }
 
-// stop returns once drain will not run again.
+// stop returns once onReadable will not run again.
 func (w *watcher) stop() error {
 	err := w.file.Close()
 	<-w.stopped

@@ -29,7 +29,7 @@ type Options struct {
 	// trustWindows treats Soft-RoCE like hardware, so that tests reach that path.
 	trustWindows bool
 	// These replace the defaults, so that tests neither wait for them nor race them.
-	probeInterval, hangUpPatience time.Duration
+	probeInterval, hangUpTimeout time.Duration
 }
 
 // Fabric implements [fabric.Fabric].

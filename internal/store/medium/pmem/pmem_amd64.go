@@ -33,9 +33,9 @@ func Flush(b []byte) {
 	}
 }
 
-// Drain waits for this processor's stores to reach its caches, which is all
+// StoreFence waits for this processor's stores to reach its caches, which is all
 // that durability takes where [CachesPersist].
-func Drain()
+func StoreFence()
 
 var flushLines = supportedFlushes()[0]
 

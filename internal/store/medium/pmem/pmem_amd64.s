@@ -9,8 +9,8 @@ TEXT ·cpuid(SB), NOSPLIT, $0-16
 	MOVL BX, ebx+12(FP)
 	RET
 
-// func Drain()
-TEXT ·Drain(SB), NOSPLIT, $0-0
+// func StoreFence()
+TEXT ·StoreFence(SB), NOSPLIT, $0-0
 	SFENCE
 	RET
 

@@ -11,5 +11,5 @@ func Copy(dst, src []byte) { clear(dst[copy(dst, src):]) }
 // Flush must not be called where Supported is false.
 func Flush([]byte) { panic("pmem: no cache flush on this architecture") }
 
-// Drain must not be called where Supported is false.
-func Drain() { panic("pmem: no store fence on this architecture") }
+// StoreFence must not be called where Supported is false.
+func StoreFence() { panic("pmem: no store fence on this architecture") }

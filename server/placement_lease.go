@@ -11,9 +11,9 @@ import (
 	"github.com/crfs/crfs/persist"
 )
 
-// lease is part of the store's memory that is open to one connection: fresh
+// placementLease is part of the store's memory that is open to one connection: fresh
 // space to write, or stored bytes to read.
-type lease struct {
+type placementLease struct {
 	sizeBytes int
 	windows   []oncrpc.Window
 	expiry    *time.Timer
@@ -24,21 +24,21 @@ type lease struct {
 }
 
 // revoke returns once the peer can no longer touch the memory.
-func (l *lease) revoke() {
+func (l *placementLease) revoke() {
 	for _, window := range l.windows {
 		window.Revoke()
 	}
 	l.windows = nil
 }
 
-// leaseBudget bounds the leases of all connections together.
-type leaseBudget struct {
+// placementBudget bounds the leases of all connections together.
+type placementBudget struct {
 	mu              sync.Mutex
 	count, maxCount int
 	bytes, maxBytes int64
 }
 
-func (b *leaseBudget) take(sizeBytes int) bool {
+func (b *placementBudget) take(sizeBytes int) bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if b.count >= b.maxCount || b.bytes+int64(sizeBytes) > b.maxBytes {
@@ -49,23 +49,23 @@ func (b *leaseBudget) take(sizeBytes int) bool {
 	return true
 }
 
-func (b *leaseBudget) give(sizeBytes int) {
+func (b *placementBudget) give(sizeBytes int) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.count--
 	b.bytes -= int64(sizeBytes)
 }
 
-func (b *leaseBudget) used() (count int, bytes int64) {
+func (b *placementBudget) used() (count int, bytes int64) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return b.count, b.bytes
 }
 
-// leaseTable is the leases of one connection. Whoever takes one out must end it.
-type leaseTable struct {
+// placementTable is the leases of one connection. Whoever takes one out must end it.
+type placementTable struct {
 	mu     sync.Mutex
-	byID   map[crfsproto.LeaseID]*lease
+	byID   map[crfsproto.LeaseID]*placementLease
 	lastID crfsproto.LeaseID
 
 	expiring sync.WaitGroup
@@ -73,11 +73,11 @@ type leaseTable struct {
 
 // newLease runs fill within the budget, and enters what it made in the table.
 // Any failure is ErrNoLease, since READ and WRITE either succeed or say why not.
-func (c *conn) newLease(sizeBytes int, fill func(*lease) error) (crfsproto.LeaseID, error) {
+func (c *conn) newLease(sizeBytes int, fill func(*placementLease) error) (crfsproto.LeaseID, error) {
 	if !c.server.leases.take(sizeBytes) {
 		return 0, crfsproto.ErrNoLease
 	}
-	l := &lease{sizeBytes: sizeBytes}
+	l := &placementLease{sizeBytes: sizeBytes}
 	if err := fill(l); err != nil {
 		c.server.log.Debug("no lease could be given", "client", c.peer.String(), "why", err)
 	} else if id := c.enterLease(l); id != 0 {
@@ -87,7 +87,7 @@ func (c *conn) newLease(sizeBytes int, fill func(*lease) error) (crfsproto.Lease
 	return 0, crfsproto.ErrNoLease
 }
 
-func (c *conn) enterLease(l *lease) crfsproto.LeaseID {
+func (c *conn) enterLease(l *placementLease) crfsproto.LeaseID {
 	t := &c.leases
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -95,7 +95,7 @@ func (c *conn) enterLease(l *lease) crfsproto.LeaseID {
 		return 0
 	}
 	if t.byID == nil {
-		t.byID = map[crfsproto.LeaseID]*lease{}
+		t.byID = map[crfsproto.LeaseID]*placementLease{}
 	}
 	t.lastID++
 	id := t.lastID
@@ -110,7 +110,7 @@ func (c *conn) enterLease(l *lease) crfsproto.LeaseID {
 }
 
 // takeLease removes a lease from the table, or returns nil.
-func (c *conn) takeLease(id crfsproto.LeaseID) *lease {
+func (c *conn) takeLease(id crfsproto.LeaseID) *placementLease {
 	t := &c.leases
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -123,7 +123,7 @@ func (c *conn) takeLease(id crfsproto.LeaseID) *lease {
 }
 
 // endLease closes the memory to the peer, and only then lets the store reuse it.
-func (c *conn) endLease(l *lease) {
+func (c *conn) endLease(l *placementLease) {
 	l.revoke()
 	if l.space != nil {
 		l.space.Release()

@@ -26,7 +26,7 @@ func TestWithoutAnArbiterWritesWaitUntilTheMirrorIsDetached(t *testing.T) {
 	first, second := newPair(t, setups[0])
 	p := first.serve(nil)
 	awaitState(t, p, InStep)
-	if p.Detach(t.Context()) == nil || CheckAlone(first.medium) == nil || CheckAlone(second.medium) == nil {
+	if p.Detach(t.Context()) == nil || CheckUnmirrored(first.medium) == nil || CheckUnmirrored(second.medium) == nil {
 		t.Fatal("one of two copies in step may go its own way")
 	}
 	// A new medium is not the mirror that was current.
@@ -78,7 +78,7 @@ func TestAPrimaryGoesOnAloneOnlyOnceTheArbiterKnows(t *testing.T) {
 		t.Fatalf("recorded %v", node)
 	}
 	check(t, <-done)
-	check(t, CheckAlone(first.medium))
+	check(t, CheckUnmirrored(first.medium))
 
 	arbiter.lapsed.Store(true)
 	done = commitLater(p, "too late")
@@ -107,7 +107,7 @@ func TestNothingLandsOrIsAcknowledgedAfterAPromotion(t *testing.T) {
 		p := first.serve(nil)
 		awaitState(t, p, InStep)
 		check(t, <-commitLater(p, "before"))
-		second.copy.Sever()
+		second.copy.Unfollow()
 		check(t, second.copy.Relabel(func(l *Label) { l.Role, l.Epoch = Leading, l.Epoch+1 }))
 		done := commitLater(p, "after")
 		<-p.Deposed()
@@ -125,7 +125,7 @@ func TestAMirrorRefusesAllButItsOwnPrimary(t *testing.T) {
 		"another store":   func(_, second *host) { second.found() },
 		"must lead back":  func(first, second *host) { second.peer.Store(newHost(first.t, first.setup)) },
 		"this very copy":  func(first, _ *host) { first.peer.Store(first) },
-		"a primary too":   func(_, second *host) { second.copy.Sever() },
+		"a primary too":   func(_, second *host) { second.copy.Unfollow() },
 		"--etcd":          func(first, _ *host) { first.copy.options.Arbitrated = true },
 		"a larger medium": func(_, second *host) { second.boot(sim.New(sim.Disk, 1<<20)) },
 		"in units of":     func(_, second *host) { second.boot(sim.New(sim.Pmem, testBytes)) },
@@ -226,7 +226,7 @@ func FuzzDecoders(f *testing.F) {
 	f.Add(xdr.Append(nil, &sumsArgs{ranges: []medium.Range{testData}}))
 	f.Add(slot{1, Label{Role: Current}}.encode()[:bodyEnd])
 	f.Fuzz(func(t *testing.T, b []byte) {
-		for _, message := range []xdr.Message{&hello{}, &welcome{}, &Peer{}, &write{}, &flush{}, &sumsArgs{}, &checksums{}, &grant{}} {
+		for _, message := range []xdr.Message{&hello{}, &helloReply{}, &Peer{}, &write{}, &flush{}, &sumsArgs{}, &checksums{}, &grant{}} {
 			if xdr.Decode(b, message) == nil && !bytes.HasPrefix(b, xdr.Append(nil, message)) {
 				t.Errorf("%T does not encode as it decoded", message)
 			}

@@ -9,8 +9,8 @@ import (
 
 const redialsPerTimeout = 20
 
-// tend keeps the mirror connected and in step, for as long as p leads.
-func (p *Primary) tend() {
+// supervise keeps the mirror connected and in step, for as long as p leads.
+func (p *Primary) supervise() {
 	log, timeout := p.copy.options.Logger, p.copy.options.Timeout
 	// giveUp is when a current mirror that stays away is recorded as stale.
 	giveUp, cause := time.Now().Add(timeout), errors.New("it has not answered since this server started")
@@ -20,13 +20,13 @@ func (p *Primary) tend() {
 	var store Contents
 	for reported := ""; p.ctx.Err() == nil; {
 		within := timeout
-		if p.options.Arbiter != nil && !p.copy.Label().Alone() {
+		if p.options.Arbiter != nil && !p.copy.Label().Degraded() {
 			if within = time.Until(giveUp); within <= 0 {
-				_ = p.goAlone(cause) // a failure has deposed p
+				_ = p.degrade(cause) // a failure has deposed p
 				continue
 			}
 		}
-		if p.copy.Label().Alone() && store == nil {
+		if p.copy.Label().Degraded() && store == nil {
 			select {
 			case store = <-p.opened:
 			case <-p.ctx.Done():
@@ -34,14 +34,14 @@ func (p *Primary) tend() {
 			}
 		}
 		var heard time.Time
-		if heard, cause = p.attend(within, store); !heard.IsZero() {
+		if heard, cause = p.runConnection(within, store); !heard.IsZero() {
 			giveUp, reported = heard.Add(timeout), ""
 		}
 		switch {
 		case errors.Is(cause, ErrSuperseded):
 			p.depose(cause)
 		case p.ctx.Err() != nil || cause == nil || cause.Error() == reported:
-		case p.copy.Label().Alone():
+		case p.copy.Label().Degraded():
 			log.Warn("serving without a mirror", "cause", cause)
 		case p.options.Arbiter != nil:
 			log.Warn("lost the mirror; writes wait a moment for it", "cause", cause)
@@ -61,13 +61,13 @@ func (p *Primary) pause(delay time.Duration) {
 	case <-p.ctx.Done():
 	case <-time.After(delay):
 	case answer := <-p.detach:
-		answer <- p.goAlone(errors.New("an operator detached it"))
+		answer <- p.degrade(errors.New("an operator detached it"))
 	}
 }
 
-// attend connects, brings the mirror into step, and stays until the connection
+// runConnection connects, brings the mirror into step, and stays until the connection
 // ends. If the mirror was in step, it returns when that last answered.
-func (p *Primary) attend(within time.Duration, store Contents) (heard time.Time, err error) {
+func (p *Primary) runConnection(within time.Duration, store Contents) (heard time.Time, err error) {
 	out, err := p.copy.connect(p.ctx, within)
 	if err != nil {
 		return time.Time{}, err
@@ -75,18 +75,18 @@ func (p *Primary) attend(within time.Duration, store Contents) (heard time.Time,
 	watched := make(chan time.Time)
 	go func() { watched <- out.watch() }()
 	switch label := p.copy.Label(); {
-	case label.Alone():
+	case label.Degraded():
 		err = p.catchUp(out, store)
-	case out.welcome.node != label.Mirror:
+	case out.helloReply.node != label.Mirror:
 		err = errors.New("the other server has a new medium, and the one that was current might still be promoted")
-	case !out.welcome.whole:
+	case !out.helloReply.whole:
 		err = errors.New("it says that it is stale")
-		_ = p.goAlone(err) // a failure has deposed p
+		_ = p.degrade(err) // a failure has deposed p
 	default:
 		err = p.resume(out)
 	}
 	if err == nil {
-		err = p.tellArbiter(out.welcome.node)
+		err = p.tellArbiter(out.helloReply.node)
 	}
 	if err == nil {
 		p.update(func() { p.current = true })
@@ -96,7 +96,7 @@ func (p *Primary) attend(within time.Duration, store Contents) (heard time.Time,
 	out.end(err)
 	heard = <-watched
 	p.update(func() { p.out, p.current = nil, false })
-	if p.copy.Label().Alone() {
+	if p.copy.Label().Degraded() {
 		p.forget()
 		p.pause(p.copy.options.Timeout) // another catch-up would compare everything again
 	}
@@ -117,9 +117,9 @@ func (o *outbound) describe() string {
 	}
 }
 
-// goAlone records that the mirror is stale, and lets the store go on.
-func (p *Primary) goAlone(cause error) error {
-	if p.copy.Label().Alone() {
+// degrade records that the mirror is stale, and lets the store go on.
+func (p *Primary) degrade(cause error) error {
+	if p.copy.Label().Degraded() {
 		return nil
 	}
 	err := p.tellArbiter(ID{})
@@ -131,7 +131,7 @@ func (p *Primary) goAlone(cause error) error {
 	}
 	p.forget()
 	p.copy.counts.losses.Add(1)
-	p.copy.options.Logger.Warn("the mirror is stale; going on alone, with one copy of new writes", "cause", cause)
+	p.copy.options.Logger.Warn("the mirror is stale; running degraded, with one copy of new writes", "cause", cause)
 	return nil
 }
 
@@ -161,7 +161,7 @@ func (p *Primary) relabel(mirror ID) error {
 // not learn that it is stale until it returns, and then catches up.
 func (p *Primary) Detach(ctx context.Context) error {
 	answer := make(chan error, 1)
-	for !p.copy.Label().Alone() {
+	for !p.copy.Label().Degraded() {
 		if p.State() == InStep {
 			return errors.New("the mirror is connected and current: stop it first")
 		}
