@@ -60,19 +60,13 @@ func (s *Store) compact() (progress bool, err error) {
 		}
 		s.releaseVictim(v)
 	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
 	if progress {
-		s.zones.ChooseAgain()
+		s.locked(s.zones.ChooseAgain)
 	}
 	return progress, err
 }
 
-func (s *Store) releaseVictim(v *victim) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.zones.ReleaseVictim(v.Victim)
-}
+func (s *Store) releaseVictim(v *victim) { s.locked(func() { s.zones.ReleaseVictim(v.Victim) }) }
 
 func (s *Store) chooseVictims() (victims []*victim, err error) {
 	s.mu.Lock()
@@ -147,11 +141,7 @@ func (s *Store) weigh(victims []*victim) (worthy []*victim, learned bool) {
 	return nil, learned
 }
 
-func (s *Store) markDense(v *victim) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.zones.MarkDense(v.Victim)
-}
+func (s *Store) markDense(v *victim) { s.locked(func() { s.zones.MarkDense(v.Victim) }) }
 
 func stretches(users []user) []stretch {
 	slices.SortFunc(users, func(a, b user) int {

@@ -72,11 +72,7 @@ func (e Export) In(r Request) Export {
 
 // SetQuota bounds, until the store is closed, the bytes that the export's files
 // hold. A clone counts in full. Zero lifts the bound.
-func (e Export) SetQuota(bytes int64) {
-	e.store.mu.Lock()
-	defer e.store.mu.Unlock()
-	e.export.quotaBytes = bytes
-}
+func (e Export) SetQuota(bytes int64) { e.store.locked(func() { e.export.quotaBytes = bytes }) }
 
 // A handle holds no address, so it stays valid wherever the data moves.
 //

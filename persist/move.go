@@ -36,22 +36,12 @@ func (s *Store) empty(v *victim) (bool, error) {
 		return true, nil
 	}
 	placed, ok := s.placeMoved(int64(len(data)))
-	defer func() {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		for _, r := range placed {
-			s.zones.Release(r)
-		}
-	}()
+	defer s.locked(func() { s.release(placed) })
 	if !ok || len(data) == 0 {
 		return false, nil
 	}
-	rest := data
-	for _, r := range placed {
-		if err := s.medium.WriteAt(rest[:r.Length], r.Offset); err != nil {
-			return false, s.journal.Fail(err)
-		}
-		rest = rest[r.Length:]
+	if err := s.writePlaced(data, placed); err != nil {
+		return false, err
 	}
 	if err := s.medium.Fence(); err != nil {
 		return false, s.journal.Fail(err)

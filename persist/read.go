@@ -205,9 +205,7 @@ func (s *Store) readRun(run []byte, address int64, sum uint32) error {
 	if err == nil {
 		return nil
 	}
-	s.mu.Lock()
-	s.counters.ChecksumErrors++
-	s.mu.Unlock()
+	s.locked(func() { s.counters.ChecksumErrors++ })
 	if mirrored, ok := s.medium.(medium.Repairer); ok {
 		repairErr := mirrored.Repair(address, int64(len(run)), func(other []byte) bool { return vfs.Sum(other) == sum })
 		if repairErr == nil {

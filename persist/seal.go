@@ -266,3 +266,11 @@ func (e Export) Seals() []Seal {
 	slices.SortFunc(all, func(a, b Seal) int { return cmp.Compare(a.Sequence, b.Sequence) })
 	return all
 }
+
+// Withdrawals counts the seals that have ever been withdrawn. While it stays the
+// same, every seal that the caller has seen still stands.
+func (s *Store) Withdrawals() uint64 {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	return s.lastSeal - uint64(len(s.seals))
+}

@@ -186,9 +186,7 @@ func (s *Store) graceLasts() bool {
 // an Open that found sessions they are kept until then.
 func (s *Store) EndGrace() error {
 	var orphans []*inode
-	s.mu.Lock()
-	s.inGrace = false
-	s.mu.Unlock()
+	s.locked(func() { s.inGrace = false })
 	s.scanInodes(func(n *inode) {
 		if s.isGarbage(n) {
 			orphans = append(orphans, n)

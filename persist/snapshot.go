@@ -86,12 +86,10 @@ func (s *Store) snapshot() error {
 		return err
 	}
 	s.writeInodes(w)
-	for _, encoded := range tables {
-		w.addEncoded(encoded)
-	}
+	w.addEncoded(tables...)
 	s.writeSessions(w)
-	if err := w.finish(); err != nil {
-		return err
+	if w.flush(); w.err != nil {
+		return w.err
 	}
 	// The snapshot may point to data that only the commit of its record fences.
 	if err := s.journal.SyncTo(w.root.Sequence); err != nil {
@@ -111,9 +109,7 @@ func (s *Store) snapshot() error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	used := s.zones.Needed(w.root.Blocks * snapshotBlockBytes)
-	for _, r := range append(s.snapshotZones, w.zones[used:]...) {
-		s.zones.Release(r)
-	}
+	s.release(append(s.snapshotZones, w.zones[used:]...))
 	s.snapshotZones, s.nextSnapshotZones = w.zones[:used], 0
 	s.counters.Snapshots++
 	return nil
@@ -156,9 +152,7 @@ func (s *Store) beginSnapshot() (*snapshotWriter, [][]byte, error) {
 // writeInodes writes every inode and then, since a name needs its inode, every
 // directory's names.
 func (s *Store) writeInodes(w *snapshotWriter) {
-	for _, encoded := range w.first {
-		w.addEncoded(encoded)
-	}
+	w.addEncoded(w.first...)
 	var directories, batch []inode
 	s.scanInodes(s.capture.preserve, func(last bool) {
 		batch, s.capture.copies = s.capture.copies, batch[:0]
@@ -226,8 +220,13 @@ func (w *snapshotWriter) addInode(n *inode) {
 	}
 }
 
-func (w *snapshotWriter) add(o *op)                 { w.extend(o.appendTo(w.block)) }
-func (w *snapshotWriter) addEncoded(encoded []byte) { w.extend(append(w.block, encoded...)) }
+func (w *snapshotWriter) add(o *op) { w.extend(o.appendTo(w.block)) }
+
+func (w *snapshotWriter) addEncoded(ops ...[]byte) {
+	for _, encoded := range ops {
+		w.extend(append(w.block, encoded...))
+	}
+}
 
 // extend takes the block with one more op, which moves to the next if it does not fit.
 func (w *snapshotWriter) extend(block []byte) {
@@ -255,13 +254,9 @@ func (w *snapshotWriter) flush() {
 	w.root.Blocks++
 }
 
-func (w *snapshotWriter) finish() error {
-	w.flush()
-	return w.err
-}
-
 func (r *recovery) loadSnapshot() error {
 	root, z := r.twins.Snapshot, &r.state.zones
+	r.window = make([]byte, snapshotBlockBytes)
 	perZone := z.ZoneBytes() / snapshotBlockBytes
 	var current Range
 	next := root.Address
@@ -308,9 +303,6 @@ func (r *recovery) findSnapshotZone(address, block int64) Range {
 }
 
 func (r *recovery) readSnapshotBlock(address, block int64) (journal.Header, []byte, error) {
-	if r.window == nil {
-		r.window = make([]byte, blockBytes)
-	}
 	if err := r.read(r.window[:blockBytes], address); err != nil {
 		return journal.Header{}, nil, err
 	}
@@ -318,9 +310,6 @@ func (r *recovery) readSnapshotBlock(address, block int64) (journal.Header, []by
 	length := medium.RoundUp(journal.HeaderBytes+h.Length, blockBytes)
 	if h.Sequence != r.twins.Snapshot.ID || h.Position != block || length > snapshotBlockBytes {
 		return h, nil, errUnreadable
-	}
-	if length > int64(len(r.window)) {
-		r.window = make([]byte, length)
 	}
 	if err := r.read(r.window[:length], address); err != nil {
 		return h, nil, err

@@ -1,8 +1,6 @@
 package persist
 
 import (
-	"hash/crc32"
-
 	"github.com/crfs/crfs/internal/sys/crc32c"
 	"github.com/crfs/crfs/internal/vfs"
 )
@@ -43,15 +41,14 @@ type combiner struct {
 	end    int64
 	buffer []byte
 
-	shiftBytes int64 // most runs of a file are the same length
-	shift      uint32
+	shifter crc32c.Shifter
 }
 
 func (c *combiner) addExtents(f File, n *inode) error {
 	for offset, e := range n.extents.All() {
 		c.addZeros(offset)
 		if e.whole() {
-			c.sum = c.shifted(c.sum, int64(e.length)) ^ e.sum
+			c.sum = c.shifter.Shift(c.sum, int64(e.length)) ^ e.sum
 			c.end += int64(e.length)
 		} else if err := c.read(f, offset+int64(e.length)); err != nil {
 			return err
@@ -63,7 +60,7 @@ func (c *combiner) addExtents(f File, n *inode) error {
 
 func (c *combiner) addZeros(end int64) {
 	if end > c.end {
-		c.sum, c.end = ^c.shifted(^c.sum, end-c.end), end
+		c.sum, c.end = ^c.shifter.Shift(^c.sum, end-c.end), end
 	}
 }
 
@@ -79,27 +76,4 @@ func (c *combiner) read(f File, end int64) error {
 		c.sum, c.end = crc32c.Extend(c.sum, c.buffer[:length]), c.end+length
 	}
 	return nil
-}
-
-// shifted multiplies a checksum by x to the power of so many bytes' bits. The
-// top bit of a polynomial is its constant term.
-func (c *combiner) shifted(sum uint32, bytes int64) uint32 {
-	if bytes != c.shiftBytes {
-		c.shiftBytes, c.shift = bytes, 1<<31
-		for square := uint32(1 << (31 - 8)); bytes > 0; bytes, square = bytes>>1, multiply(square, square) {
-			if bytes&1 != 0 {
-				c.shift = multiply(c.shift, square)
-			}
-		}
-	}
-	return multiply(sum, c.shift)
-}
-
-// multiply works modulo the Castagnoli polynomial.
-func multiply(a, b uint32) (product uint32) {
-	for ; a != 0; a <<= 1 {
-		product ^= b & -(a >> 31)
-		b = b>>1 ^ crc32.Castagnoli&-(b&1)
-	}
-	return product
 }

@@ -33,18 +33,24 @@ func (e Export) write(batch vfs.Batch, record func(t *txn, placed []Range) (*ino
 			return s.mutate(e.request, 0, func(*txn) (*inode, error) { return nil, err })
 		}
 		defer s.finish(placed...)
-		data := batch.Data
-		for _, r := range placed {
-			if err := s.medium.WriteAt(data[:r.Length], r.Offset); err != nil {
-				return result{}, s.journal.Fail(err)
-			}
-			data = data[r.Length:]
+		if err := s.writePlaced(batch.Data, placed); err != nil {
+			return result{}, err
 		}
 		return e.publish(len(batch.Runs), func(t *txn) (*inode, error) {
 			t.placed = append(t.placed[:0], placed...) // so that few stays on the stack
 			return record(t, t.placed)
 		})
 	})
+}
+
+func (s *Store) writePlaced(data []byte, placed []Range) error {
+	for _, r := range placed {
+		if err := s.medium.WriteAt(data[:r.Length], r.Offset); err != nil {
+			return s.journal.Fail(err)
+		}
+		data = data[r.Length:]
+	}
+	return nil
 }
 
 // publish makes written data durable, and only then the record that maps it.
@@ -88,7 +94,8 @@ func (s *Store) place(batch vfs.Batch, placed []Range) ([]Range, error) {
 		}
 		r, ok := z.Take(c, bytes, s.spareZones(ordinary, growthBytes), math.MaxInt64)
 		if !ok {
-			s.finishLocked(placed)
+			s.release(placed)
+			s.busy.Done()
 			return nil, s.full()
 		}
 		placed = append(placed, r)
@@ -100,14 +107,14 @@ func (s *Store) place(batch vfs.Batch, placed []Range) ([]Range, error) {
 func (s *Store) finish(held ...Range) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.finishLocked(held)
+	s.release(held)
+	s.busy.Done()
 }
 
-func (s *Store) finishLocked(held []Range) {
+func (s *Store) release(held []Range) {
 	for _, r := range held {
 		s.zones.Release(r)
 	}
-	s.busy.Done()
 }
 
 // record maps runs whose bytes lie back to back in the placed ranges.

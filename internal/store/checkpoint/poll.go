@@ -47,10 +47,6 @@ type verifications struct {
 	byTicket map[uint64]*verification
 }
 
-func (t *verifications) init() {
-	t.turns, t.byTicket = make(chan struct{}, parallelVerifiers), map[uint64]*verification{}
-}
-
 // resume finds a caller's verification. One from before a restart is unknown.
 func (t *verifications) resume(ticket uint64, cp checkpoint, who vfs.Cred) *verification {
 	t.mu.Lock()

@@ -115,7 +115,7 @@ func Start(store *persist.Store, exports []Export, config Config) (*Service, err
 	s.spare, s.triggers.polling = make(chan struct{}, s.parallel-1), map[vfs.Handle]bool{}
 	s.life, s.stop = context.WithCancel(context.Background())
 	s.pacer = newPacer(config.BytesPerSecond, store.WrittenBytes, s.pressure.recent)
-	s.verifications.init()
+	s.verifications = verifications{turns: make(chan struct{}, parallelVerifiers), byTicket: map[uint64]*verification{}}
 	s.unnoted.Interval = remindAfter
 	s.sighting.Store(&sighting{})
 	s.surveyor, s.drainer = s.newWorker("reading the drain", s.adoptAll), s.newWorker("drain", s.drainParent)

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"hash/crc32"
 	"io"
 
 	"github.com/crfs/crfs/internal/vfs"
@@ -87,26 +86,4 @@ func (d *Drain) NextData(ctx context.Context, file Origin, offset int64) int64 {
 	}
 	defer func() { _ = object.Close() }() // nothing was read
 	return min(promised, skipHole(object, offset, file.Size))
-}
-
-// extendByZeros returns the checksum of the bytes behind sum followed by so many
-// zeros. It multiplies by x to the power of their bits; the top bit of a
-// polynomial is its constant term.
-func extendByZeros(sum uint32, count int64) uint32 {
-	sum = ^sum
-	for square := uint32(1 << (31 - 8)); count > 0; count, square = count>>1, multiply(square, square) {
-		if count&1 != 0 {
-			sum = multiply(sum, square)
-		}
-	}
-	return ^sum
-}
-
-// multiply works modulo the Castagnoli polynomial.
-func multiply(a, b uint32) (product uint32) {
-	for ; a != 0; a <<= 1 {
-		product ^= b & -(a >> 31)
-		b = b>>1 ^ crc32.Castagnoli&-(b&1)
-	}
-	return product
 }

@@ -43,9 +43,9 @@ func (f islands) write(t *testing.T, d *Drain, size int64, resume bool) (*sample
 	s := newSample()
 	entry, end := s.add("file", syscall.S_IFREG|0o600, nil), int64(0)
 	for _, start := range slices.Sorted(maps.Keys(f)) {
-		entry.Sum, end = crc32c.Extend(extendByZeros(entry.Sum, start-end), []byte(f[start])), start+int64(len(f[start]))
+		entry.Sum, end = crc32c.Extend(crc32c.ExtendZeros(entry.Sum, start-end), []byte(f[start])), start+int64(len(f[start]))
 	}
-	entry.Size, entry.Sum = size, extendByZeros(entry.Sum, size-end)
+	entry.Size, entry.Sum = size, crc32c.ExtendZeros(entry.Sum, size-end)
 	source := s.source()
 	source.Resume, source.Open = resume, func(context.Context, int) (io.ReaderAt, error) { return f, nil }
 	check(t, d.Write(t.Context(), s.id, source))
@@ -56,7 +56,7 @@ func (f islands) write(t *testing.T, d *Drain, size int64, resume bool) (*sample
 
 func TestZerosAreSummedWithoutBeingRead(t *testing.T) {
 	for _, count := range []int64{0, 1, 7, blockBytes, 3*blockBytes + 5} {
-		if got, want := extendByZeros(vfs.Sum([]byte("x")), count), vfs.Sum(append([]byte("x"), make([]byte, count)...)); got != want {
+		if got, want := crc32c.ExtendZeros(vfs.Sum([]byte("x")), count), vfs.Sum(append([]byte("x"), make([]byte, count)...)); got != want {
 			t.Errorf("%d zeros give %08x, want %08x", count, got, want)
 		}
 	}

@@ -131,7 +131,7 @@ func (d *Drain) readBack(ctx context.Context, id ID, entry Entry) (blockSums, er
 	var end int64
 	var whole uint32
 	err := d.scan(ctx, entry.key(id), entry.Size, func(offset int64, block []byte) error {
-		whole, end = crc32c.Extend(extendByZeros(whole, offset-end), block), offset+int64(len(block))
+		whole, end = crc32c.Extend(crc32c.ExtendZeros(whole, offset-end), block), offset+int64(len(block))
 		if sum := vfs.Sum(block); sum != zeroSum || end == entry.Size {
 			sums.list(offset, sum)
 		}

@@ -50,7 +50,7 @@ type Journal struct {
 	markedAt int64
 	err      error // final
 
-	frames, writtenBytes uint64
+	frames, writtenBytes atomic.Uint64
 }
 
 // Align returns the unit in which writes to a medium share no sector or cache line.
@@ -144,8 +144,8 @@ func (j *Journal) writePending() {
 	})
 	if j.spare = frame; j.err == nil {
 		j.durable.Store(last)
-		j.frames++
-		j.writtenBytes += uint64(j.head - h.Position)
+		j.frames.Add(1)
+		j.writtenBytes.Add(uint64(j.head - h.Position))
 	}
 }
 
@@ -211,11 +211,7 @@ func (j *Journal) SyncMark() error {
 func (j *Journal) Durable() uint64 { return j.durable.Load() }
 
 // Written counts the frames since Resume, and their bytes.
-func (j *Journal) Written() (frames, bytes uint64) {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	return j.frames, j.writtenBytes
-}
+func (j *Journal) Written() (frames, bytes uint64) { return j.frames.Load(), j.writtenBytes.Load() }
 
 // Head returns where the next frame will go.
 func (j *Journal) Head() int64 {
@@ -247,6 +243,7 @@ func (j *Journal) failLocked(cause error) {
 	}
 }
 
+// Err returns the failure that has ended all writing, if any.
 func (j *Journal) Err() error { return j.Fail(nil) }
 
 func (j *Journal) HalfFull() bool {

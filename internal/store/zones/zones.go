@@ -162,7 +162,7 @@ func (z *Allocator) Held(r medium.Range) bool {
 	return z.all[first].holds+z.all[last].holds > 0
 }
 
-// Hold keeps a range from being reused until release.
+// Hold keeps a range from being reused until Release.
 func (z *Allocator) Hold(r medium.Range) {
 	first, last := z.Touched(r)
 	for i := first; i <= last; i++ {
@@ -170,6 +170,7 @@ func (z *Allocator) Hold(r medium.Range) {
 	}
 }
 
+// Release ends a hold, or that of a range which was taken.
 func (z *Allocator) Release(r medium.Range) {
 	first, last := z.Touched(r)
 	for i := first; i <= last; i++ {
