@@ -34,7 +34,7 @@ func (st *state) applyInode(o *op) error {
 	}
 	st.inodes[n.ino] = n
 	st.nextIno = max(st.nextIno, n.ino+1)
-	st.metadataBytes += n.furnish()
+	st.metadataBytes += n.initialize()
 	return nil
 }
 

@@ -138,7 +138,7 @@ func (t *txn) resize(n *inode, a attrs) error {
 		a.flags &^= flagTorn | flagEvicted
 		t.forget(n, keyOrigin)
 		t.forget(n, keyKilled)
-	} else if err := t.resident(n); err != nil {
+	} else if err := t.requireResident(n); err != nil {
 		return err
 	}
 	if a.size < n.size {

@@ -19,8 +19,8 @@ func heapBytes() float64 {
 }
 
 // measureScale fills a store on tmpfs with so many things, and reports the heap
-// that each takes, the longest write during a snapshot, and the time to open:
-// from the snapshot alone, and with 3/8 of the journal to replay too.
+// that each takes, the longest write during a metadata snapshot, and the time to open:
+// from the metadata snapshot alone, and with 3/8 of the journal to replay too.
 func measureScale(b *testing.B, count int, sizeBytes int64, adder func(*bench) func(added int) int) {
 	for b.Loop() {
 		before := heapBytes()
@@ -58,7 +58,7 @@ func measureScale(b *testing.B, count int, sizeBytes int64, adder func(*bench) f
 		b.ReportMetric((heapBytes()-before)/float64(count), "reopened-heap-B/each")
 
 		s.Export = s.In(Request{Unstable: true})
-		for j, h := s.store.journal, s.at("writer"); j.Head()-s.store.super.Snapshot.Position < s.store.super.Layout.JournalBytes*3/8; {
+		for j, h := s.store.journal, s.at("writer"); j.Head()-s.store.super.MetaSnapshot.Position < s.store.super.Layout.JournalBytes*3/8; {
 			ok(b, errorOf(s.SetAttr(root, h, vfs.Change{Fields: vfs.SetMtimeNow})))
 		}
 		s = timeOpen(b, s, "open-replay-s")

@@ -39,13 +39,13 @@ func Check(m medium.Medium, repair bool) (Report, error) {
 	if err != nil {
 		return Report{}, err
 	}
-	if r.twins.invalid {
-		s.report.Notes = append(s.report.Notes, "one superblock is torn or damaged; serving or repairing the store restores it from its twin")
+	if r.super.invalid {
+		s.report.Notes = append(s.report.Notes, "one superblock is torn or damaged; serving or repairing the store restores it from the other copy")
 	}
 	s.checkJournal(r)
 	s.checkData(r)
 	s.checkNames(r.state)
-	if repair && (len(s.report.Damage) > 0 || r.twins.invalid) {
+	if repair && (len(s.report.Damage) > 0 || r.super.invalid) {
 		if err := s.repair(r); err != nil {
 			return s.report, fmt.Errorf("repair: %w", err)
 		}
@@ -71,23 +71,23 @@ func (s *salvage) checkData(r *recovery) {
 	for _, n := range inOrder(r.state) {
 		s.report.Files++
 		if target, _ := n.xattr(keyTarget); n.kind == syscall.S_IFLNK && target == "" {
-			s.blame(n, "its target is lost")
+			s.markDamaged(n, "its target is lost")
 		}
 		if _, ok := n.xattr(keyOrigin); ok != n.isEvicted() {
-			s.blame(n, "the record of its eviction is lost")
+			s.markDamaged(n, "the record of its eviction is lost")
 		}
 		if n.mappedBytes(n.size, math.MaxInt64) > 0 {
-			s.blame(n, "it has data past its end")
+			s.markDamaged(n, "it has data past its end")
 			s.badExtents[n] = append(s.badExtents[n], span(n.size, math.MaxInt64-n.size))
 		}
 		for offset, e := range n.extents.All() {
 			s.report.CheckedBytes += int64(e.length)
 			err := readChecked(r.medium, buffer[:e.runBytes], e.address, e.sum)
 			if r.state.zones.Held(e.run()) {
-				err = errors.New("it lies in the snapshot's space")
+				err = errors.New("it lies in the metadata snapshot's space")
 			}
 			if err != nil {
-				s.blame(n, fmt.Sprintf("%d bytes at offset %d: %v", e.length, offset, err))
+				s.markDamaged(n, fmt.Sprintf("%d bytes at offset %d: %v", e.length, offset, err))
 				s.badExtents[n] = append(s.badExtents[n], span(offset, int64(e.length)))
 			}
 		}
@@ -98,9 +98,9 @@ func inOrder(st *state) []*inode {
 	return slices.SortedFunc(maps.Values(st.inodes), func(a, b *inode) int { return cmp.Compare(a.ino, b.ino) })
 }
 
-// stray reports whether a file has lost its last name to damage. One that lost
+// isDisconnected reports whether a file has lost its last name to damage. One that lost
 // it to an unlink is an orphan, which a client may still have open.
-func (s *salvage) stray(n *inode) bool {
+func (s *salvage) isDisconnected(n *inode) bool {
 	return n.links == 0 && !n.isRoot() && (s.lostMetadata || !n.isRegular())
 }
 
@@ -121,7 +121,7 @@ func (s *salvage) checkNames(st *state) {
 		}
 	}
 	for _, n := range st.inodes {
-		if s.stray(n) {
+		if s.isDisconnected(n) {
 			add(n, foundPath(n), "its name is lost")
 		} else if problem := s.problems[n]; n.links == 0 && problem != "" {
 			add(n, foundPath(n), problem)

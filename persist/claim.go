@@ -8,9 +8,9 @@ import (
 	"github.com/crfs/crfs/internal/vfs"
 )
 
-// claimPatience is how long an impatient request waits for a claim. It may be
+// claimTimeout is how long an impatient request waits for a claim. It may be
 // holding a buffer that other clients need.
-const claimPatience = 20 * time.Millisecond
+const claimTimeout = 20 * time.Millisecond
 
 // claim keeps a tree still while a change to all of it is prepared in steps.
 // Its walk puts it on each inode that it reaches, so at the walk's end the whole
@@ -30,10 +30,10 @@ type claim struct {
 	reading sync.Mutex
 }
 
-func (c *claim) stands() bool { return c != nil && !c.ended }
+func (c *claim) active() bool { return c != nil && !c.ended }
 
 func (c *claim) end() {
-	if c.stands() {
+	if c.active() {
 		c.reading.Lock()
 		defer c.reading.Unlock()
 		c.ended = true
@@ -50,84 +50,85 @@ func (c *claim) release() {
 	}
 }
 
-// contest returns a detour if n is another's to keep. c may be nil.
-func (c *claim) contest(n *inode) error {
+// checkConflict returns a restartError if n is another's to keep. c may be nil.
+func (c *claim) checkConflict(n *inode) error {
 	switch other := n.claim; {
-	case other == c || !other.stands():
+	case other == c || !other.active():
 	case c != nil && c.age < other.age:
 		other.end()
 	default:
-		return &detour{await: other.done}
+		return &restartError{await: other.done}
 	}
 	return nil
 }
 
-// detour is what a change returns, before its first emit, to be run again after
+// restartError is what a change returns, before its first emit, to be run again after
 // something that lets go of the lock: work if it has that, and otherwise a wait.
-type detour struct {
+type restartError struct {
 	work  func() error
 	await <-chan struct{}
 }
 
-func (*detour) Error() string { return "the change must be run again" }
+func (*restartError) Error() string { return "the change must be run again" }
 
-func asDetour(err error) *detour {
-	d, _ := errors.AsType[*detour](err)
+func asRestart(err error) *restartError {
+	d, _ := errors.AsType[*restartError](err)
 	return d
 }
 
-// follow takes a detour for a change that may have a claim. The caller holds the lock.
-func (s *Store) follow(d *detour, r *Request, mine *claim) error {
+// prepareRestart does the work or the wait of a restartError, for a change that may have a claim.
+// The caller holds the lock.
+func (s *Store) prepareRestart(d *restartError, r *Request, mine *claim) error {
 	if d.work != nil {
-		if d = asDetour(d.work()); d == nil {
+		if d = asRestart(d.work()); d == nil {
 			return nil
 		}
 	}
 	mine.release()
 	s.mu.Unlock()
 	defer s.mu.Lock()
-	var patience <-chan time.Time
+	var timeout <-chan time.Time
 	if mine == nil && (r.Session != 0 || r.Impatient) { // a claim's age is worth staying for
-		patience = time.After(claimPatience)
+		timeout = time.After(claimTimeout)
 	}
 	select {
 	case <-d.await:
 		return nil
-	case <-patience:
+	case <-timeout:
 		return vfs.ErrLater
 	}
 }
 
 // mayTouch readies n for the change under way, if there is one, or returns a
-// detour if that must wait.
+// restartError if that must wait.
 func (t *txn) mayTouch(n *inode) error {
 	if !t.changing || n == nil {
 		return nil
 	}
-	t.tear(n)
-	return t.claim.contest(n)
+	t.markTorn(n)
+	return t.claim.checkConflict(n)
 }
 
 // prepare returns nil once work has walked a tree that has not changed since.
-// Until then it returns a detour, or work's refusal.
+// Until then it returns a restartError, or work's refusal.
 func (t *txn) prepare(work func(*walk) error) error {
 	last := t.claim
 	switch {
-	case len(t.ending) > 0: // the files that it tears may be in the tree
-		return &detour{work: func() error { t.sweep(&walk{store: t.Store}); return nil }}
+	case len(t.ending) > 0: // the files that it leaves torn may be in the tree
+		return &restartError{work: func() error { t.sweep(&walk{store: t.Store}); return nil }}
 	case last == nil:
 		t.lastClaim++
 		t.claim = &claim{age: t.lastClaim, done: make(chan struct{})}
-	case last.refusal != nil || last.stands():
+	case last.refusal != nil || last.active():
 		return last.refusal
 	default:
 		t.claim = &claim{age: last.age, done: make(chan struct{})}
 	}
 	next := t.claim
-	return &detour{work: func() error {
+	return &restartError{work: func() error {
 		last.release()
 		err := work(&walk{store: t.Store, claim: next})
-		if asDetour(err) == nil {
+		if asRestart(err) == nil {
 			next.refusal = err
 		}
 		return err

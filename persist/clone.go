@@ -17,7 +17,7 @@ import (
 // Changes within the tree wait meanwhile. All other calls go on.
 func (e Export) Clone(who vfs.Cred, from, toDir vfs.Handle, name string, sealed bool) (vfs.Entry, error) {
 	e.request.Observe = nil
-	var r *replica
+	var r *pendingClone
 	return e.changeEntry(func(t *txn) (*inode, error) {
 		source, err := e.inode(from)
 		if err != nil {
@@ -26,7 +26,7 @@ func (e Export) Clone(who vfs.Cred, from, toDir vfs.Handle, name string, sealed 
 		if sealed && source.dir == nil {
 			return nil, syscall.ENOTDIR
 		}
-		parent, err := e.vacancy(who, toDir, name)
+		parent, err := e.checkCreate(who, toDir, name)
 		if err != nil {
 			return nil, err
 		}
@@ -38,10 +38,10 @@ func (e Export) Clone(who vfs.Cred, from, toDir vfs.Handle, name string, sealed 
 			t.claim.end()
 		}
 		err = t.prepare(func(w *walk) error {
-			if r = newReplica(o, &t.zones); sealed {
+			if r = newPendingClone(o, &t.zones); sealed {
 				r.members = newMembers()
 			}
-			return t.replicate(w, who, source, r)
+			return t.buildClone(w, who, source, r)
 		})
 		if err != nil {
 			return nil, err
@@ -50,7 +50,7 @@ func (e Export) Clone(who vfs.Cred, from, toDir vfs.Handle, name string, sealed 
 			return nil, err
 		}
 		o = r.op
-		o.other, o.replica = cmp.Or(r.first, t.nextIno), r
+		o.other, o.pendingClone = cmp.Or(r.first, t.nextIno), r
 		t.emit(&o)
 		made := t.inodes[o.other]
 		t.addName(parent, name, made)
@@ -61,7 +61,7 @@ func (e Export) Clone(who vfs.Cred, from, toDir vfs.Handle, name string, sealed 
 	})
 }
 
-func (s *Store) replicate(w *walk, who vfs.Cred, source *inode, r *replica) error {
+func (s *Store) buildClone(w *walk, who vfs.Cred, source *inode, r *pendingClone) error {
 	err := w.tree("copy", source, func(v visit) error {
 		n := v.child
 		switch {
@@ -80,13 +80,13 @@ func (s *Store) replicate(w *walk, who vfs.Cred, source *inode, r *replica) erro
 		return err
 	}
 	roomBytes := s.budget - s.metadataBytes
-	if err := w.aside(func(w *walk) error { return r.build(w, source, roomBytes) }); err != nil {
+	if err := w.runUnlocked(func(w *walk) error { return r.build(w, source, roomBytes) }); err != nil {
 		return err
 	}
 	return s.numberAhead(w, r)
 }
 
-func (t *txn) mayAdopt(r *replica, into *export) error {
+func (t *txn) mayAdopt(r *pendingClone, into *export) error {
 	if r.first == 0 {
 		if err := t.mayNumber(r.count); err != nil {
 			return err
@@ -95,24 +95,24 @@ func (t *txn) mayAdopt(r *replica, into *export) error {
 	return cmp.Or(into.mayGrow(r.usedBytes), t.mayGrow(ordinary, r.metadataBytes+blockBytes))
 }
 
-// reservation keeps the inode numbers from first on for a replica.
+// reservation keeps the inode numbers from first on for a pending clone.
 type reservation struct {
 	first uint64
 	done  chan struct{}
 }
 
-// mayNumber returns a detour if so many new inodes would run into a reservation.
+// mayNumber returns a restartError if so many new inodes would run into a reservation.
 func (s *Store) mayNumber(count uint64) error {
 	if s.reserved != nil && s.nextIno+count > s.reserved.first {
-		return &detour{await: s.reserved.done}
+		return &restartError{await: s.reserved.done}
 	}
 	return nil
 }
 
-// numberAhead numbers, in steps, a replica that is too large for one. A clone's
+// numberAhead numbers, in steps, a pending clone that is too large for one. A clone's
 // record must number it above every inode made before, so it leaves a gap for
 // those that others make meanwhile.
-func (s *Store) numberAhead(w *walk, r *replica) error {
+func (s *Store) numberAhead(w *walk, r *pendingClone) error {
 	if r.count <= uint64(s.stepItems) {
 		return nil
 	}
@@ -141,9 +141,9 @@ func (st *state) cloneTree(source *inode, o *op) error {
 	if o.other < st.nextIno || o.other > maxNumber {
 		return errMalformed
 	}
-	r := o.replica
+	r := o.pendingClone
 	if r == nil {
-		r = newReplica(*o, &st.zones)
+		r = newPendingClone(*o, &st.zones)
 		if err := r.build(&walk{}, source, math.MaxInt64); err != nil {
 			return err
 		}

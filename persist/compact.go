@@ -11,21 +11,21 @@ import (
 
 type victim struct {
 	zones.Victim
-	users []user
+	refs []extentRef
 }
 
-// user is an extent whose run touches a victim.
-type user struct {
+// extentRef is an extent whose run touches a victim.
+type extentRef struct {
 	inode  *inode
 	offset int64
 	extent extent
 }
 
-// stretch is part of a run that is in use throughout. Clones may give it
-// several users, and moving it as one keeps it shared.
-type stretch struct {
+// liveRange is part of a run that is in use throughout. Clones may give it
+// several references, and moving it as one keeps it shared.
+type liveRange struct {
 	extent extent
-	users  []user
+	refs   []extentRef
 }
 
 // fragmented reports whether free zones are few while much could be recovered.
@@ -50,12 +50,12 @@ func (s *Store) compact() (progress bool, err error) {
 		return false, err
 	}
 	defer s.busy.Done()
-	s.findUsers(victims)
-	worthy, progress := s.weigh(victims)
-	for _, v := range worthy {
+	s.findRefs(victims)
+	chosen, progress := s.filterVictims(victims)
+	for _, v := range chosen {
 		if err == nil {
 			var changed bool
-			changed, err = s.empty(v)
+			changed, err = s.evacuate(v)
 			progress = progress || changed
 		}
 		s.releaseVictim(v)
@@ -80,7 +80,7 @@ func (s *Store) chooseVictims() (victims []*victim, err error) {
 	return victims, err
 }
 
-func (s *Store) findUsers(victims []*victim) {
+func (s *Store) findRefs(victims []*victim) {
 	byZone := make([]*victim, s.zones.Len())
 	for _, v := range victims {
 		byZone[v.Zone] = v
@@ -100,7 +100,7 @@ func (s *Store) findUsers(victims []*victim) {
 				first, last := s.zones.Touched(e.run())
 				for _, v := range byZone[first : last+1] {
 					if v != nil {
-						v.users = append(v.users, user{f.inode, offset, e})
+						v.refs = append(v.refs, extentRef{f.inode, offset, e})
 					}
 				}
 			}
@@ -109,23 +109,23 @@ func (s *Store) findUsers(victims []*victim) {
 	})
 }
 
-// weigh lets go of the victims that prove dense once sharing is allowed for,
+// filterVictims lets go of the victims that prove dense once sharing is allowed for,
 // and of all if no whole zone would be gained. It reports whether any did prove
 // dense, since others may then deserve a look.
-func (s *Store) weigh(victims []*victim) (worthy []*victim, learned bool) {
+func (s *Store) filterVictims(victims []*victim) (chosen []*victim, learned bool) {
 	z := &s.zones
 	var gainBytes int64
 	for _, v := range victims {
 		var liveBytes, sharers int64
-		for _, st := range stretches(v.users) {
+		for _, st := range liveRanges(v.refs) {
 			liveBytes += medium.Overlap(st.extent.used(), z.Bounds(v.Zone)).Length
-			sharers = max(sharers, int64(len(st.users)-1))
+			sharers = max(sharers, int64(len(st.refs)-1))
 		}
-		// The end of a zone may cut a stretch, which gives each of its users
-		// another extent in two snapshots.
+		// The end of a zone may cut a live range, which gives each of its references
+		// another extent in two metadata snapshots.
 		liveBytes += 2 * extentCost * sharers
 		if z.WorthMoving(liveBytes) {
-			worthy, gainBytes = append(worthy, v), gainBytes+z.ZoneBytes()-liveBytes
+			chosen, gainBytes = append(chosen, v), gainBytes+z.ZoneBytes()-liveBytes
 		} else {
 			learned = true
 			s.markDense(v)
@@ -133,9 +133,9 @@ func (s *Store) weigh(victims []*victim) (worthy []*victim, learned bool) {
 		}
 	}
 	if gainBytes >= z.ZoneBytes() {
-		return worthy, learned
+		return chosen, learned
 	}
-	for _, v := range worthy {
+	for _, v := range chosen {
 		s.releaseVictim(v)
 	}
 	return nil, learned
@@ -143,21 +143,21 @@ func (s *Store) weigh(victims []*victim) (worthy []*victim, learned bool) {
 
 func (s *Store) markDense(v *victim) { s.locked(func() { s.zones.MarkDense(v.Victim) }) }
 
-func stretches(users []user) []stretch {
-	slices.SortFunc(users, func(a, b user) int {
+func liveRanges(refs []extentRef) []liveRange {
+	slices.SortFunc(refs, func(a, b extentRef) int {
 		return cmp.Or(cmp.Compare(a.extent.address, b.extent.address), cmp.Compare(a.extent.skip, b.extent.skip))
 	})
-	var all []stretch
-	for i, u := range users {
+	var all []liveRange
+	for i, u := range refs {
 		if len(all) > 0 {
 			last := &all[len(all)-1]
 			if e := &last.extent; e.run() == u.extent.run() && u.extent.skip <= e.skip+e.length {
 				e.length = max(e.length, u.extent.skip+u.extent.length-e.skip)
-				last.users = last.users[:len(last.users)+1]
+				last.refs = last.refs[:len(last.refs)+1]
 				continue
 			}
 		}
-		all = append(all, stretch{u.extent, users[i : i+1]})
+		all = append(all, liveRange{u.extent, refs[i : i+1]})
 	}
 	return all
 }

@@ -115,7 +115,7 @@ func (b *bench) zonesGained(meanwhile func()) int {
 		s.idle()
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		return s.spareZones(vital, 0)
+		return s.spareZones(essential, 0)
 	}
 	before := spare()
 	b.beforeFirst(sim.Write, meanwhile)
@@ -194,7 +194,7 @@ func TestCompactionGoesOnOnceReadersLetGoOfItsZones(t *testing.T) {
 		b.beforeFirst(sim.Write, func() {
 			located, err := kept.Locate(0, 512<<10, 1<<20) // as many zones as are kept back
 			ok(t, err)
-			time.AfterFunc(readerPatience/4, located.Release)
+			time.AfterFunc(readerTimeout/4, located.Release)
 		})
 		var fitted int64
 		for write(filler, data, fitted) == nil {
@@ -213,9 +213,9 @@ func TestAZoneThatThinsWhileItIsWeighedIsNotCalledDense(t *testing.T) {
 	b.rm("clone")
 	victims, err := b.store.chooseVictims()
 	ok(t, err)
-	b.store.findUsers(victims)
+	b.store.findRefs(victims)
 	b.rm("gone")
-	worthy, _ := b.store.weigh(victims)
+	worthy, _ := b.store.filterVictims(victims)
 	for _, v := range worthy {
 		b.store.releaseVictim(v)
 	}

@@ -20,7 +20,7 @@ import (
 	"github.com/crfs/crfs/internal/vfs"
 )
 
-// The crash tests use the smallest journal, so that it wraps and snapshots are many.
+// The crash tests use the smallest journal, so that it wraps and metadata snapshots are many.
 const (
 	crashStoreBytes = 3 << 20
 	crashSteps      = 400
@@ -175,7 +175,7 @@ func TestCrashAtEveryFence(t *testing.T) {
 		}
 	})
 	t.Logf("%d crash states from %d seeds; calls that succeeded: %v", states.Load(), seeds.Load(), done)
-	kinds := []string{"snapshot", "journal wrap", "change between steps", "change put off"}
+	kinds := []string{"snapshot", "journal wrap", "change between steps", "change deferred"}
 	for _, c := range calls {
 		kinds = append(kinds, c.kind)
 	}
@@ -192,8 +192,8 @@ func TestCrashTestMissesNoFence(t *testing.T) {
 		"data before its record":          "Export.publish",
 		"unstable data before its record": "(*Journal).writePending",
 		"record before the answer":        "(*Journal).writeFrame",
-		"moved data before its record":    "(*Store).empty",
-		"snapshot before the superblock":  "(*Store).snapshot",
+		"moved data before its record":    "(*Store).evacuate",
+		"snapshot before the superblock":  "(*Store).writeMetaSnapshot",
 		"one superblock before the other": "writeSuperblocks",
 	} {
 		t.Run(purpose, func(t *testing.T) {
@@ -245,7 +245,7 @@ func TestPowerCutAfterAKill(t *testing.T) {
 	})
 }
 
-// Writers, snapshots and compaction run at once here, as the seeded workloads' do not.
+// Writers, metadata snapshots and compaction run at once here, as the seeded workloads' do not.
 func TestCrashUnderConcurrentWriters(t *testing.T) {
 	eachFlavour(t, func(t *testing.T, kind sim.Flavour) {
 		const writers, rounds, recordBytes, records = 4, 150, 20_000, 16

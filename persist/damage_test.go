@@ -195,10 +195,10 @@ func TestDamagedSnapshotLosesOnlyItsBlock(t *testing.T) {
 	ok(t, errorOf(b.Seal(root, b.at("dir"))))
 	b.store.snapshotNow()
 	ok(t, b.store.Close())
-	if len(b.store.snapshotZones) < 4 {
-		t.Fatalf("the snapshot has only %d zones", len(b.store.snapshotZones))
+	if len(b.store.metaSnapshotZones) < 4 {
+		t.Fatalf("the snapshot has only %d zones", len(b.store.metaSnapshotZones))
 	}
-	for i, zone := range b.store.snapshotZones {
+	for i, zone := range b.store.metaSnapshotZones {
 		image := b.sim().Crash(nil)
 		image.Flip(zone.Offset + 100)
 		refused(t, errorOf(Open(image, Options{})), ErrDamaged)

@@ -20,7 +20,7 @@
 // finished. A failed write or fence is final: reads go on, and every change
 // gets EIO until the store is opened again.
 //
-// When the journal is half full, a snapshot of the state is written while
+// When the journal is half full, a metadata snapshot of the state is written while
 // writers go on. Recovery loads it and replays the rest of the journal, through
 // the same function that applied the operations the first time.
 //

@@ -25,7 +25,7 @@ func (e Export) Evict(h vfs.Handle, version uint64, origin []byte) error {
 		return syscall.E2BIG
 	}
 	value := string(origin)
-	_, err := e.store.tidy(e.request, len(value), func(t *txn) (*inode, error) {
+	_, err := e.store.housekeep(e.request, len(value), func(t *txn) (*inode, error) {
 		n, err := e.regular(h)
 		if err != nil {
 			return nil, err
@@ -84,9 +84,9 @@ func (s *Store) readEvicted(origin, into []byte, offset int64) error {
 	return fmt.Errorf("%w: fetch evicted data: %w", syscall.EIO, err)
 }
 
-// recallMemory is how long a recall's failure is kept for the writer that waits
+// recallFailureTTL is how long a recall's failure is kept for the writer that waits
 // for it. A stock NFS client asks again after 5 s.
-const recallMemory = 10 * time.Second
+const recallFailureTTL = 10 * time.Second
 
 var errRecalling = fmt.Errorf("%w: the file is being fetched from the drain", vfs.ErrLater)
 
@@ -96,11 +96,11 @@ type recall struct {
 	failed  time.Time
 }
 
-func (r recall) stale() bool { return r.failure != nil && time.Since(r.failed) > recallMemory }
+func (r recall) stale() bool { return r.failure != nil && time.Since(r.failed) > recallFailureTTL }
 
-// resident returns nil if a file's data is here. Otherwise it sees that a
+// requireResident returns nil if a file's data is here. Otherwise it sees that a
 // recall is under way, or reports once why one has just failed.
-func (t *txn) resident(n *inode) error {
+func (t *txn) requireResident(n *inode) error {
 	if !n.isEvicted() {
 		return nil
 	}
@@ -152,7 +152,7 @@ func (e Export) Recall(h vfs.Handle) error {
 		if err := e.store.readEvicted(step.origin, buffer[:length], step.offset); err != nil {
 			return err
 		}
-		switch err := e.refill(step, buffer[:length]); {
+		switch err := e.writeRecalled(step, buffer[:length]); {
 		case errors.Is(err, ErrChanged):
 			last = nil
 		case err != nil:
@@ -186,9 +186,9 @@ func (e Export) planRecall(h vfs.Handle) (*recallStep, error) {
 	return &recallStep{n, n.version, n.size, n.origin(), min(end.Key+int64(end.Value.length), n.size), n.usedBytes}, nil
 }
 
-// refill writes fetched data, less its runs of zeros, and ends the eviction if
+// writeRecalled writes fetched data, less its runs of zeros, and ends the eviction if
 // that was the last. It changes no attribute.
-func (e Export) refill(step *recallStep, data []byte) error {
+func (e Export) writeRecalled(step *recallStep, data []byte) error {
 	finished := step.offset+int64(len(data)) == step.size
 	all, batch := vfs.NewBatch(data, step.offset), vfs.Batch{Data: data[:0]}
 	for _, run := range all.Runs {

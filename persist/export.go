@@ -25,7 +25,7 @@ func (s *Store) Export(name string) (Export, error) {
 		return Export{}, fmt.Errorf("an export's name of %d bytes: %w", len(name), syscall.ENAMETOOLONG)
 	}
 	var found *export
-	_, err := s.tidy(Request{}, 0, func(t *txn) (*inode, error) {
+	_, err := s.housekeep(Request{}, 0, func(t *txn) (*inode, error) {
 		var last uint32
 		for id, e := range t.exports {
 			if last = max(last, id); e.name == name {
@@ -33,7 +33,7 @@ func (s *Store) Export(name string) (Export, error) {
 				return nil, nil
 			}
 		}
-		if err := cmp.Or(t.mayNumber(1), t.mayGrow(tidying, blockBytes)); err != nil {
+		if err := cmp.Or(t.mayNumber(1), t.mayGrow(housekeeping, blockBytes)); err != nil {
 			return nil, err
 		}
 		t.makeRoot(last+1, name)
@@ -48,7 +48,7 @@ func (s *Store) Export(name string) (Export, error) {
 
 func (t *txn) makeRoot(id uint32, name string) {
 	t.emit(&op{kind: opExport, ino: t.nextIno, export: id, name: name})
-	t.makeInode(id, vfs.Spec{Mode: syscall.S_IFDIR}, t.born(0o1777, 0, 0))
+	t.makeInode(id, vfs.Spec{Mode: syscall.S_IFDIR}, t.newAttrs(0o1777, 0, 0))
 }
 
 // ExportOf returns the export that a handle belongs to, or ESTALE.
@@ -110,8 +110,8 @@ func inspect[T any](e Export, call func() (T, error)) (T, error) {
 	return admit(e, call)
 }
 
-// inspectAlone runs a call that changes something, but nothing stored.
-func inspectAlone[T any](e Export, call func() (T, error)) (T, error) {
+// inspectExclusive runs a call that changes something, but nothing stored.
+func inspectExclusive[T any](e Export, call func() (T, error)) (T, error) {
 	e.store.mu.Lock()
 	defer e.store.mu.Unlock()
 	return admit(e, call)

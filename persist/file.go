@@ -36,7 +36,7 @@ func (f File) Attr() (vfs.Attr, error) {
 	return inspect(f.view, func() (vfs.Attr, error) { return statOf(f.inode(0)) })
 }
 
-// inode returns the file, if the open still stands and has any of the rights.
+// inode returns the file, if the open is not closed and has any of the rights.
 func (f File) inode(rights vfs.Access) (*inode, error) {
 	switch n := f.open.inode; {
 	case f.open.closed, rights != 0 && f.open.access&rights == 0:
@@ -106,7 +106,7 @@ func (f File) Allocate(mode uint32, offset, length int64) (vfs.Attr, error) {
 }
 
 func (t *txn) mayAllocate(n *inode, action uint32, first, end int64) error {
-	if err := t.resident(n); err != nil {
+	if err := t.requireResident(n); err != nil {
 		return err
 	}
 	if action != unix.FALLOC_FL_PUNCH_HOLE {
@@ -122,7 +122,7 @@ func (t *txn) mayAllocate(n *inode, action uint32, first, end int64) error {
 		}
 	}
 	if around, ok := n.extents.Floor(first - 1); ok && action != 0 && around.Key+int64(around.Value.length) > end {
-		return t.mayGrow(tidying, extentCost) // the hole cuts it in two
+		return t.mayGrow(housekeeping, extentCost) // the hole cuts it in two
 	}
 	return nil
 }

@@ -31,7 +31,7 @@ func survive(t *testing.T, m *sim.Medium) {
 	if _, err := Inspect(m); err != nil && !errors.Is(err, ErrDamaged) {
 		t.Fatal(err)
 	}
-	if _, err := Check(m, true); errors.Is(err, errSnapshotRoom) {
+	if _, err := Check(m, true); errors.Is(err, errMetaSnapshotRoom) {
 		return // only forged extents can fill the space kept for it
 	} else if err != nil {
 		t.Fatal(err)
@@ -90,8 +90,8 @@ func FuzzJournal(f *testing.F) {
 
 func FuzzSnapshot(f *testing.F) {
 	sample := newSample(f, true)
-	address := sample.store.snapshotZones[0].Offset
-	h, ops, _ := journal.DecodeFrame(readMedium(f, sample.medium, span(address, snapshotBlockBytes)), sample.store.super.Salt, journal.SnapshotFrame)
+	address := sample.store.metaSnapshotZones[0].Offset
+	h, ops, _ := journal.DecodeFrame(readMedium(f, sample.medium, span(address, metaSnapshotBlockBytes)), sample.store.super.Salt, journal.MetaSnapshotFrame)
 	f.Add(ops)
 	f.Add(ops[len(ops)/2:])
 	f.Add(bytes.Repeat([]byte{0xff}, 20))
@@ -101,7 +101,7 @@ func FuzzSnapshot(f *testing.F) {
 		}
 		image := sample.sim().Crash(nil)
 		frame := append(make([]byte, journal.HeaderBytes), ops...)
-		journal.FinishFrame(frame, sample.store.super.Salt, journal.SnapshotFrame, h)
+		journal.FinishFrame(frame, sample.store.super.Salt, journal.MetaSnapshotFrame, h)
 		overwrite(t, image, frame, address)
 		survive(t, image)
 	})

@@ -197,19 +197,19 @@ func (b *bench) sound() {
 	}
 }
 
-// idle waits for the snapshot under way, if any.
+// idle waits for the metadata snapshot under way, if any.
 func (s *Store) idle() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for s.snapshotting {
-		s.snapshotEnded.Wait()
+	for s.metaSnapshotting {
+		s.metaSnapshotEnded.Wait()
 	}
 }
 
 func (s *Store) snapshotNow() {
 	s.idle()
 	s.mu.Lock()
-	s.startSnapshot()
+	s.startMetaSnapshot()
 	s.mu.Unlock()
 	s.idle()
 }

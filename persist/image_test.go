@@ -119,7 +119,7 @@ func findEveryFeature(t *testing.T, b *bench) {
 	equal(t, "orphan", string(data), "still open")
 }
 
-// The default export is in the image's snapshot, and the other in its journal.
+// The default export is in the image's metadata snapshot, and the other in its journal.
 func inBothExports(t *testing.T, b *bench, between func(), call func(*testing.T, *bench)) {
 	call(t, b)
 	between()

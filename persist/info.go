@@ -68,7 +68,7 @@ type Stats struct {
 	Records        uint64 `json:"records_total" help:"Changes journalled."`
 	Commits        uint64 `json:"commits_total" help:"Journal writes, which concurrent changes share."`
 	JournalBytes   uint64 `json:"journal_bytes_total" help:"Bytes written to the journal."`
-	JournalStalls  uint64 `json:"journal_stalls_total" help:"Times that a change waited for a snapshot to empty the journal."`
+	JournalStalls  uint64 `json:"journal_stalls_total" help:"Times that a change waited for a metadata snapshot to empty the journal."`
 	Snapshots      uint64 `json:"snapshots_total" help:"Snapshots of the metadata."`
 	CompactedBytes uint64 `json:"compacted_bytes_total" help:"Bytes moved out of sparse zones."`
 	Duplicates     uint64 `json:"duplicates_total" help:"Repeated requests that got their first answer."`

@@ -86,7 +86,7 @@ type inode struct {
 	links     uint32 // names that lead to it
 	opens     uint32
 	writers   uint32 // opens for writing
-	captured  uint32 // the last snapshot that has it
+	captured  uint32 // the last metadata snapshot that has it
 	seals     *membership
 	claim     *claim // the last that it was under
 	dropped   bool
@@ -122,8 +122,8 @@ func (d *directory) nextCookie() int64 {
 	return max(last.Key+1, firstCookie)
 }
 
-// furnish makes a new inode ready for use, and returns what it costs.
-func (n *inode) furnish() int64 {
+// initialize makes a new inode ready for use, and returns what it costs.
+func (n *inode) initialize() int64 {
 	if n.kind != syscall.S_IFDIR {
 		return inodeCost
 	}

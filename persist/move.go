@@ -9,28 +9,28 @@ import (
 	"github.com/crfs/crfs/internal/vfs"
 )
 
-func (u user) end() int64 { return u.offset + int64(u.extent.length) }
+func (u extentRef) end() int64 { return u.offset + int64(u.extent.length) }
 
-// remains yields what writes have left of a user since it was found. Its victim
+// remains yields what writes have left of a reference since it was found. Its victim
 // is held, so no other run can have the same address.
-func (u user) remains() iter.Seq[user] {
-	return func(yield func(user) bool) {
+func (u extentRef) remains() iter.Seq[extentRef] {
+	return func(yield func(extentRef) bool) {
 		for offset, e := range u.inode.extents.From(u.offset) {
-			if offset >= u.end() || offset >= u.offset && e.run() == u.extent.run() && !yield(user{u.inode, offset, e}) {
+			if offset >= u.end() || offset >= u.offset && e.run() == u.extent.run() && !yield(extentRef{u.inode, offset, e}) {
 				return
 			}
 		}
 	}
 }
 
-// empty moves what is left in a victim. It reports whether it did, or learned
+// evacuate moves what is left in a victim. It reports whether it did, or learned
 // something that the next round will act on.
-func (s *Store) empty(v *victim) (bool, error) {
-	if !s.holdUsers(v) {
-		s.releaseUsers(v)
+func (s *Store) evacuate(v *victim) (bool, error) {
+	if !s.holdRefs(v) {
+		s.releaseRefs(v)
 		return true, nil
 	}
-	data, all, sound := s.gather(v)
+	data, all, sound := s.readLive(v)
 	if !sound { // a new checksum would hide the damage
 		s.markDense(v)
 		return true, nil
@@ -51,7 +51,7 @@ func (s *Store) empty(v *victim) (bool, error) {
 		steps := min(len(moves), stepsPerRecord)
 		_, err := s.mutate(Request{Unstable: true}, 2*steps*maxMapOpBytes, func(t *txn) (*inode, error) {
 			for _, m := range moves[:steps] {
-				if err := t.mayTouch(m.user.inode); err != nil {
+				if err := t.mayTouch(m.extentRef.inode); err != nil {
 					return nil, err
 				}
 			}
@@ -69,40 +69,40 @@ func (s *Store) empty(v *victim) (bool, error) {
 	return true, s.Sync()
 }
 
-// holdUsers brings a victim's users up to date, and holds their runs for gather.
+// holdRefs brings a victim's references up to date, and holds their runs for readLive.
 // It fails if a clone has given the victim others.
-func (s *Store) holdUsers(v *victim) bool {
-	left := make([]user, 0, len(v.users))
+func (s *Store) holdRefs(v *victim) bool {
+	left := make([]extentRef, 0, len(v.refs))
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	w := walk{store: s}
-	for _, u := range v.users {
+	for _, u := range v.refs {
 		for piece := range u.remains() {
 			left = append(left, piece)
 			s.zones.Hold(piece.extent.run()) // a run may reach into the next zone
 		}
 		w.pause(1)
 	}
-	v.users = left
+	v.refs = left
 	return int64(len(left)) >= s.zones.Usage(v.Zone).Extents
 }
 
-func (s *Store) releaseUsers(v *victim) {
+func (s *Store) releaseRefs(v *victim) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	w := walk{store: s}
-	for _, u := range v.users {
+	for _, u := range v.refs {
 		s.zones.Release(u.extent.run())
 		w.pause(1)
 	}
 }
 
-// gather reads the stretches that holdUsers held, and releases them.
-func (s *Store) gather(v *victim) (data []byte, all []stretch, sound bool) {
-	defer s.releaseUsers(v)
+// readLive reads the live ranges that holdRefs held, and releases them.
+func (s *Store) readLive(v *victim) (data []byte, all []liveRange, sound bool) {
+	defer s.releaseRefs(v)
 	// Whole blocks go first, so that they stay aligned for direct I/O.
-	all = stretches(v.users)
-	slices.SortStableFunc(all, func(a, b stretch) int {
+	all = liveRanges(v.refs)
+	slices.SortStableFunc(all, func(a, b liveRange) int {
 		return cmp.Compare(bit(a.extent.length%blockBytes != 0), bit(b.extent.length%blockBytes != 0))
 	})
 	run := make([]byte, vfs.MaxRunBytes)
@@ -119,21 +119,21 @@ func (s *Store) gather(v *victim) (data []byte, all []stretch, sound bool) {
 func (s *Store) placeMoved(bytes int64) (placed []Range, ok bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if placed, ok = s.zones.TakeMoved(bytes, s.spareZones(vital, 0)); ok {
+	if placed, ok = s.zones.TakeMoved(bytes, s.spareZones(essential, 0)); ok {
 		s.counters.CompactedBytes += uint64(bytes)
 	}
 	return placed, ok
 }
 
-// move gives a user its new extents: two if the end of a zone cut its stretch.
+// move gives a reference its new extents: two if the end of a zone cut its live range.
 type move struct {
-	user user
-	to   [2]btree.Item[extent]
+	extentRef extentRef
+	to        [2]btree.Item[extent]
 }
 
-// planMoves makes a run of each stretch, whose bytes lie back to back in data
+// planMoves makes a run of each live range, whose bytes lie back to back in data
 // and in the placed ranges.
-func planMoves(all []stretch, data []byte, placed []Range) (moves []move) {
+func planMoves(all []liveRange, data []byte, placed []Range) (moves []move) {
 	var rest Range
 	for _, st := range all {
 		var runs [2]btree.Item[extent] // keyed by their place in the old run
@@ -147,8 +147,8 @@ func planMoves(all []stretch, data []byte, placed []Range) (moves []move) {
 			data, done = data[length:], done+length
 			rest = span(rest.Offset+int64(length), rest.Length-int64(length))
 		}
-		for _, u := range st.users {
-			m := move{user: u}
+		for _, u := range st.refs {
+			m := move{extentRef: u}
 			for i, run := range runs {
 				offset := u.offset - int64(u.extent.skip) + run.Key
 				m.to[i].Key, m.to[i].Value = run.Value.within(offset, u.offset, u.end())
@@ -159,11 +159,11 @@ func planMoves(all []stretch, data []byte, placed []Range) (moves []move) {
 	return moves
 }
 
-// move remaps the first piece that writes have left of a user since it was read,
+// move remaps the first piece that writes have left of a reference since it was read,
 // and reports whether that was the last.
 func (t *txn) move(m *move) (done bool) {
-	var piece user
-	for piece = range m.user.remains() {
+	var piece extentRef
+	for piece = range m.extentRef.remains() {
 		break
 	}
 	if piece.inode == nil {
@@ -174,5 +174,5 @@ func (t *txn) move(m *move) (done bool) {
 			t.emit(&op{kind: opMap, ino: piece.inode.ino, offset: offset, extent: e})
 		}
 	}
-	return piece.end() == m.user.end()
+	return piece.end() == m.extentRef.end()
 }

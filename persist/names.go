@@ -79,8 +79,8 @@ func (e Export) ReadLink(_ vfs.Cred, h vfs.Handle) (string, error) {
 	})
 }
 
-// vacancy returns the directory, if who may add the name to it.
-func (e Export) vacancy(who vfs.Cred, dir vfs.Handle, name string) (*inode, error) {
+// checkCreate returns the directory, if who may add the name to it.
+func (e Export) checkCreate(who vfs.Cred, dir vfs.Handle, name string) (*inode, error) {
 	parent, child, err := e.lookup(who, dir, name, syscall.EEXIST)
 	switch {
 	case err != nil:
@@ -134,7 +134,7 @@ func (e Export) make(t *txn, who vfs.Cred, dir vfs.Handle, name string, spec vfs
 	if err != nil {
 		return nil, err
 	}
-	parent, err := e.vacancy(who, dir, name)
+	parent, err := e.checkCreate(who, dir, name)
 	if err != nil {
 		return nil, err
 	}
@@ -177,13 +177,13 @@ func checkSpec(spec vfs.Spec) (vfs.Spec, error) {
 	return vfs.Spec{Mode: syscall.S_IFLNK | 0o777, Target: spec.Target}, nil
 }
 
-func (t *txn) born(perm uint16, uid, gid uint32) attrs {
+func (t *txn) newAttrs(perm uint16, uid, gid uint32) attrs {
 	return attrs{perm: perm, uid: uid, gid: gid, atime: t.now, mtime: t.now, ctime: t.now, version: uint64(t.now)}
 }
 
 // inherited returns the attributes of a new file in parent.
 func (t *txn) inherited(who vfs.Cred, parent *inode, spec vfs.Spec) attrs {
-	a := t.born(uint16(spec.Mode&permBits), who.UID, who.GID)
+	a := t.newAttrs(uint16(spec.Mode&permBits), who.UID, who.GID)
 	a.size = int64(len(spec.Target))
 	if parent.perm&syscall.S_ISGID != 0 {
 		a.gid = parent.gid
@@ -225,7 +225,7 @@ func (e Export) Link(who vfs.Cred, h, dir vfs.Handle, name string) (vfs.Entry, e
 		if err != nil {
 			return nil, err
 		}
-		parent, err := e.vacancy(who, dir, name)
+		parent, err := e.checkCreate(who, dir, name)
 		switch {
 		case err != nil:
 			return nil, err
@@ -265,7 +265,7 @@ func (e Export) remove(who vfs.Cred, dir vfs.Handle, name string, asDir bool, if
 		case child == nil:
 			return nil, syscall.ENOENT
 		}
-		if err := cmp.Or(mayRemove(who, parent, child), mayVanish(child, asDir)); err != nil {
+		if err := cmp.Or(mayRemove(who, parent, child), checkRemove(child, asDir)); err != nil {
 			return nil, err
 		}
 		t.withdraw(parent)
@@ -277,8 +277,8 @@ func (e Export) remove(who vfs.Cred, dir vfs.Handle, name string, asDir bool, if
 	return err
 }
 
-// mayVanish reports whether n is of the type that a removal expects, and empty.
-func mayVanish(n *inode, asDir bool) error {
+// checkRemove reports whether n is of the type that a removal expects, and empty.
+func checkRemove(n *inode, asDir bool) error {
 	switch {
 	case asDir && n.dir == nil:
 		return syscall.ENOTDIR

@@ -33,7 +33,7 @@ const (
 )
 
 // op is one primitive change to the state. A journal record is a list of ops
-// that apply together, and a snapshot is the shortest list that builds the
+// that apply together, and a metadata snapshot is the shortest list that builds the
 // state from nothing. Method code says which fields each kind uses.
 type op struct {
 	kind         opKind
@@ -59,8 +59,8 @@ type op struct {
 	digest       uint64
 
 	// What was prepared in steps, so that apply need not walk a tree. Recovery has neither.
-	members *members
-	replica *replica
+	members      *members
+	pendingClone *pendingClone
 }
 
 // Bounds on encoded ops, for making room in the journal before a change.

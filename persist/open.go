@@ -16,12 +16,12 @@ type open struct {
 	access     vfs.Access
 	privileged bool // its writes leave the set-ID bits alone
 	closed     bool
-	captured   uint32   // the last snapshot that has it, or that began before it was made
+	captured   uint32   // the last metadata snapshot that has it, or that began before it was made
 	wroteCtime vfs.Time // what its last write left
 }
 
 // journalled says whether the open outlives a restart. A session's opens for
-// writing do, so that the store knows which files the loss of a client tears.
+// writing do, so that the store knows which files the loss of a client leaves torn.
 func (o *open) journalled() bool { return o.session.id != 0 && o.access&vfs.Write != 0 }
 
 func (o *open) op() op {
@@ -204,7 +204,7 @@ func (e Export) open(who vfs.Cred, h vfs.Handle, access vfs.Access, check bool) 
 		case check && !n.permits(who, access):
 			return nil, syscall.EACCES
 		case o.journalled():
-			if err := t.mayGrow(vital, tableRowCost); err != nil {
+			if err := t.mayGrow(essential, tableRowCost); err != nil {
 				return nil, err
 			}
 		}
@@ -214,9 +214,9 @@ func (e Export) open(who vfs.Cred, h vfs.Handle, access vfs.Access, check bool) 
 	var res result
 	var err error
 	if access&vfs.Write != 0 {
-		res, err = e.store.tidy(e.request, 0, change)
+		res, err = e.store.housekeep(e.request, 0, change)
 	} else { // nothing is journalled, so it needs no slot, and works after the medium has failed
-		res.attr, err = inspectAlone(e, func() (vfs.Attr, error) { return statOf(change(&e.store.txn)) })
+		res.attr, err = inspectExclusive(e, func() (vfs.Attr, error) { return statOf(change(&e.store.txn)) })
 	}
 	if err != nil {
 		return File{}, vfs.Attr{}, err

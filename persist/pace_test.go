@@ -9,7 +9,7 @@ import (
 func TestPacingMakesTheJournalLast(t *testing.T) {
 	const recordBytes = 2500
 	write := func(roomBytes int64, each, during time.Duration) (left int64, longest time.Duration) {
-		p, start := pacer{snapshotTook: time.Second}, time.Now()
+		p, start := pacer{metaSnapshotTook: time.Second}, time.Now()
 		for now := start; now.Sub(start) < during; roomBytes -= recordBytes {
 			pause := p.pause(now, recordBytes, roomBytes)
 			now, longest = now.Add(each+pause), max(longest, pause)
@@ -24,9 +24,9 @@ func TestPacingMakesTheJournalLast(t *testing.T) {
 	}
 }
 
-// A process that was stopped during one snapshot expects the next to be as slow.
+// A process that was stopped during one metadata snapshot expects the next to be as slow.
 func TestNoPauseOutlastsASnapshotByMuch(t *testing.T) {
-	p, now := pacer{snapshotTook: 10 * time.Minute}, time.Now()
+	p, now := pacer{metaSnapshotTook: 10 * time.Minute}, time.Now()
 	for writer := range 64 {
 		if pause := p.pause(now, 2500, 8<<20); pause == 0 || pause > 100*time.Millisecond {
 			t.Fatalf("writer %d pauses for %v", writer, pause)

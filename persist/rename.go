@@ -7,8 +7,8 @@ import (
 	"github.com/crfs/crfs/internal/vfs"
 )
 
-// place is one end of a rename. Its child may be nil.
-type place struct {
+// renameEnd is one end of a rename. Its child may be nil.
+type renameEnd struct {
 	parent, child *inode
 	name          string
 }
@@ -21,8 +21,8 @@ func (e Export) Rename(who vfs.Cred, fromDir vfs.Handle, from string, toDir vfs.
 
 // RenameEntry is Rename, and returns what was moved, for a duplicate request too.
 func (e Export) RenameEntry(who vfs.Cred, fromDir vfs.Handle, from string, toDir vfs.Handle, to string, mode vfs.RenameMode) (vfs.Entry, error) {
-	res, err := e.store.tidy(e.request, 0, func(t *txn) (*inode, error) {
-		source, target := place{name: from}, place{name: to}
+	res, err := e.store.housekeep(e.request, 0, func(t *txn) (*inode, error) {
+		source, target := renameEnd{name: from}, renameEnd{name: to}
 		var err error
 		if source.parent, source.child, err = e.lookup(who, fromDir, from, syscall.EBUSY); err != nil {
 			return nil, err
@@ -37,7 +37,7 @@ func (e Export) RenameEntry(who vfs.Cred, fromDir vfs.Handle, from string, toDir
 			return nil, err
 		}
 		if target.child == nil && len(to) > len(from) {
-			if err := t.mayGrow(tidying, int64(len(to)-len(from))); err != nil {
+			if err := t.mayGrow(housekeeping, int64(len(to)-len(from))); err != nil {
 				return nil, err
 			}
 		}
@@ -54,7 +54,7 @@ func (e Export) RenameEntry(who vfs.Cred, fromDir vfs.Handle, from string, toDir
 	return moved, nil
 }
 
-func checkRename(source, target place, mode vfs.RenameMode) error {
+func checkRename(source, target renameEnd, mode vfs.RenameMode) error {
 	switch {
 	case mode > vfs.Exchange:
 		return syscall.EINVAL
@@ -72,7 +72,7 @@ func checkRename(source, target place, mode vfs.RenameMode) error {
 	return syscall.ENOTEMPTY
 }
 
-func mayRename(who vfs.Cred, source, target place, mode vfs.RenameMode) error {
+func mayRename(who vfs.Cred, source, target renameEnd, mode vfs.RenameMode) error {
 	if source.parent.frozen() {
 		return errSealed
 	}
@@ -90,14 +90,14 @@ func mayRename(who vfs.Cred, source, target place, mode vfs.RenameMode) error {
 	case barred(source.child), mode == vfs.Exchange && barred(target.child):
 		return syscall.EACCES
 	case mode == vfs.Replace && target.child != nil:
-		return mayVanish(target.child, source.child.dir != nil)
+		return checkRemove(target.child, source.child.dir != nil)
 	}
 	return nil
 }
 
 // rename keeps the cookie of each name that stays, so a listing under way sees
 // that name once.
-func (t *txn) rename(source, target place, mode vfs.RenameMode) {
+func (t *txn) rename(source, target renameEnd, mode vfs.RenameMode) {
 	sourceCookie, targetCookie := source.parent.dir.cookies[source.name], target.parent.dir.nextCookie()
 	t.emit(&op{kind: opUnlink, ino: source.parent.ino, name: source.name})
 	if target.child != nil {

@@ -23,10 +23,10 @@ func foundName(n *inode, oldName string) string {
 	return name[:min(len(name), vfs.MaxName)]
 }
 
-// repair mends the state and writes it as a snapshot. Until that is whole, the
+// repair corrects the state and writes it as a metadata snapshot. Until that is whole, the
 // medium says what it said before.
 func (s *salvage) repair(r *recovery) error {
-	if err := r.secure(); err != nil || len(s.report.Damage) == 0 {
+	if err := r.makeDurable(); err != nil || len(s.report.Damage) == 0 {
 		return err
 	}
 	r.journal.SkipLap()
@@ -41,23 +41,23 @@ func (s *salvage) repair(r *recovery) error {
 		}
 		t.sweep(&walk{})
 	}
-	s.mend(t)
+	s.repairState(t)
 	t.sweep(&walk{})
 	t.sequence = r.journal.Last() // none of this goes to the journal
-	if err := store.snapshot(); err != nil {
+	if err := store.writeMetaSnapshot(); err != nil {
 		return err
 	}
 	return r.journal.RewriteBadBlocks()
 }
 
-func (s *salvage) mend(t *txn) {
+func (s *salvage) repairState(t *txn) {
 	for _, e := range t.exports {
 		if !hasRoot(t.state, e) {
 			t.makeRoot(e.id, e.name)
 		}
 	}
 	for root, sl := range t.seals {
-		if s.harmed(root) || sl.digest != digestOf(root) {
+		if s.hasDamage(root) || sl.digest != digestOf(root) {
 			t.emit(&op{kind: opUnseal, ino: root.ino})
 			t.emit(&op{kind: opSetXattr, ino: root.ino, name: keyRepaired, value: "1"})
 		}
@@ -77,8 +77,8 @@ func (s *salvage) mend(t *txn) {
 		}
 	}
 	homes := map[*export]*inode{}
-	for _, n := range slices.DeleteFunc(all, func(n *inode) bool { return s.problems[n] == "" && !s.stray(n) }) {
-		if s.problems[n] != "" && !s.mendFile(t, n) {
+	for _, n := range slices.DeleteFunc(all, func(n *inode) bool { return s.problems[n] == "" && !s.isDisconnected(n) }) {
+		if s.problems[n] != "" && !s.repairFile(t, n) {
 			continue
 		}
 		if homes[n.export] == nil {
@@ -92,7 +92,7 @@ func (s *salvage) mend(t *txn) {
 	}
 }
 
-func (s *salvage) harmed(root *inode) bool {
+func (s *salvage) hasDamage(root *inode) bool {
 	for n := range root.tree() {
 		if s.problems[n] != "" {
 			return true
@@ -101,8 +101,8 @@ func (s *salvage) harmed(root *inode) bool {
 	return false
 }
 
-// mendFile reports whether anything of a damaged file is left to keep.
-func (s *salvage) mendFile(t *txn, n *inode) bool {
+// repairFile reports whether anything of a damaged file is left to keep.
+func (s *salvage) repairFile(t *txn, n *inode) bool {
 	if target, _ := n.xattr(keyTarget); n.kind == syscall.S_IFLNK && target == "" {
 		t.reap(n)
 		return false
@@ -138,7 +138,7 @@ func (t *txn) lostAndFound(e *export) *inode {
 	for count := 2; ; count++ {
 		switch n := root.dir.find(name); {
 		case n == nil:
-			n = t.makeInode(e.id, vfs.Spec{Mode: syscall.S_IFDIR}, t.born(0o700, 0, 0))
+			n = t.makeInode(e.id, vfs.Spec{Mode: syscall.S_IFDIR}, t.newAttrs(0o700, 0, 0))
 			t.addName(root, name, n)
 			return n
 		case n.dir != nil && n.uid == 0 && n.perm == 0o700 && !n.frozen():

@@ -9,33 +9,33 @@ import (
 	"github.com/crfs/crfs/internal/vfs"
 )
 
-// urgency says how far into the reserves a change may go. A change that only
-// frees needs none: the next snapshot always has its space.
-type urgency int
+// priority says how far into the reserves a change may go. A change that only
+// frees needs none: the next metadata snapshot always has its space.
+type priority int
 
 const (
-	ordinary urgency = iota // data and names
-	tidying                 // what it takes to make room: notes, evictions, renames
-	vital                   // sessions and opens, without which nobody could delete anything
+	ordinary     priority = iota // data and names
+	housekeeping                 // what it takes to make room: notes, evictions, renames
+	essential                    // sessions and opens, without which nobody could delete anything
 )
 
 // compactionZones are kept so that compaction has somewhere to move data to.
 const compactionZones = 2
 
 // A change waits this long for zones that only readers keep, before it is refused.
-const readerPatience, readerPoll = time.Second, 2 * time.Millisecond
+const readerTimeout, readerPoll = time.Second, 2 * time.Millisecond
 
-// shortage is a refusal that more room would lift.
-type shortage struct {
+// noRoomError is a refusal that more room would lift.
+type noRoomError struct {
 	refusal error
 	gained  int64 // zones.Gained() at the time, if zones are what is short
 }
 
-func (e *shortage) Error() string { return e.refusal.Error() }
-func (e *shortage) Unwrap() error { return e.refusal }
+func (e *noRoomError) Error() string { return e.refusal.Error() }
+func (e *noRoomError) Unwrap() error { return e.refusal }
 
-func asShortage(err error) *shortage {
-	short, _ := errors.AsType[*shortage](err)
+func asNoRoom(err error) *noRoomError {
+	short, _ := errors.AsType[*noRoomError](err)
 	return short
 }
 
@@ -45,39 +45,39 @@ var (
 	errOverQuota  = fmt.Errorf("the export's quota is spent: %w", syscall.EDQUOT)
 )
 
-func (s *Store) full() error { return &shortage{errFull, s.zones.Gained()} }
+func (s *Store) full() error { return &noRoomError{errFull, s.zones.Gained()} }
 
-// snapshotNeeds returns how many zones hold a snapshot once the metadata has grown.
-func (s *Store) snapshotNeeds(growthBytes int64) int {
+// metaSnapshotNeeds returns how many zones hold a metadata snapshot once the metadata has grown.
+func (s *Store) metaSnapshotNeeds(growthBytes int64) int {
 	return s.zones.Needed(s.metadataBytes + growthBytes + blockBytes)
 }
 
-func (s *Store) keptZones(u urgency) int {
+func (s *Store) keptZones(u priority) int {
 	switch u {
 	case ordinary:
 		return compactionZones + max(2, s.zones.Len()/128)
-	case tidying:
+	case housekeeping:
 		return compactionZones
 	}
 	return 0
 }
 
-// spareZones returns how many zones a change may take. The next snapshot must
+// spareZones returns how many zones a change may take. The next metadata snapshot must
 // fit beside the last, and the one after that beside the next. A crash undoes
 // the one under way, and then the last does not return its zones.
-func (s *Store) spareZones(u urgency, growthBytes int64) int {
+func (s *Store) spareZones(u priority, growthBytes int64) int {
 	s.zones.Reclaim(s.journal.Durable())
-	needs, newest, returning := s.snapshotNeeds(growthBytes), len(s.snapshotZones), 0
-	if s.nextSnapshotZones > 0 {
-		newest, returning = s.nextSnapshotZones, newest
+	needs, newest, returning := s.metaSnapshotNeeds(growthBytes), len(s.metaSnapshotZones), 0
+	if s.nextMetaSnapshotZones > 0 {
+		newest, returning = s.nextMetaSnapshotZones, newest
 	}
 	return s.zones.FreeCount() - max(0, needs-newest) - max(0, needs-returning) - s.keptZones(u)
 }
 
 // mayGrow reports whether the metadata may grow.
-func (s *Store) mayGrow(u urgency, bytes int64) error {
-	if u != vital && s.metadataBytes+bytes > s.budget+int64(u)*(s.budget/8) {
-		return &shortage{refusal: errOverBudget}
+func (s *Store) mayGrow(u priority, bytes int64) error {
+	if u != essential && s.metadataBytes+bytes > s.budget+int64(u)*(s.budget/8) {
+		return &noRoomError{refusal: errOverBudget}
 	}
 	if s.spareZones(u, bytes) < 0 {
 		return s.full()
@@ -87,7 +87,7 @@ func (s *Store) mayGrow(u urgency, bytes int64) error {
 
 func (e *export) mayGrow(bytes int64) error {
 	if e.quotaBytes > 0 && bytes > 0 && bytes > e.quotaBytes-e.usedBytes {
-		return &shortage{refusal: errOverQuota}
+		return &noRoomError{refusal: errOverQuota}
 	}
 	return nil
 }
@@ -96,7 +96,7 @@ func (e *export) mayGrow(bytes int64) error {
 func (s *Store) capacity() (totalBytes, freeBytes int64) {
 	z := &s.zones
 	totalBytes = int64(z.Len()-s.keptZones(ordinary)-2) * z.ZoneBytes()
-	return totalBytes, max(0, totalBytes-z.LiveBytes()-2*int64(s.snapshotNeeds(0)-1)*z.ZoneBytes())
+	return totalBytes, max(0, totalBytes-z.LiveBytes()-2*int64(s.metaSnapshotNeeds(0)-1)*z.ZoneBytes())
 }
 
 // change is mutate for a change that may need room.
@@ -104,10 +104,10 @@ func (e Export) change(extraBytes int, change func(*txn) (*inode, error)) (resul
 	return e.withRoom(blockBytes, func() (result, error) { return e.store.mutate(e.request, extraBytes, change) })
 }
 
-// tidy is change for what makes room, and so must not wait for the tier to.
-func (s *Store) tidy(r Request, extraBytes int, change func(*txn) (*inode, error)) (result, error) {
+// housekeep is change for what itself makes room, and so does not ask the tier for any.
+func (s *Store) housekeep(r Request, extraBytes int, change func(*txn) (*inode, error)) (result, error) {
 	res, err := s.retry(func() (result, error) { return s.mutate(r, extraBytes, change) })
-	if short := asShortage(err); short != nil {
+	if short := asNoRoom(err); short != nil {
 		return s.refuse(r, short)
 	}
 	return res, err
@@ -117,7 +117,7 @@ func (s *Store) tidy(r Request, extraBytes int, change func(*txn) (*inode, error
 func (e Export) withRoom(wantBytes int64, attempt func() (result, error)) (result, error) {
 	s := e.store
 	res, err := s.retry(attempt)
-	short := asShortage(err)
+	short := asNoRoom(err)
 	if short == nil {
 		return res, err
 	}
@@ -129,7 +129,7 @@ func (e Export) withRoom(wantBytes int64, attempt func() (result, error)) (resul
 		}
 		coming := s.currentTier().Full(now)
 		// Even if none is coming, room may have been made since the attempt.
-		if res, err = s.retry(attempt); asShortage(err) == nil {
+		if res, err = s.retry(attempt); asNoRoom(err) == nil {
 			return res, err
 		}
 		if lastFreeBytes = now.FreeBytes; coming {
@@ -153,7 +153,7 @@ func (e Export) describeShortage(wantBytes int64, overQuota bool) Shortage {
 }
 
 // refuse makes a shortage the request's final answer.
-func (s *Store) refuse(r Request, short *shortage) (result, error) {
+func (s *Store) refuse(r Request, short *noRoomError) (result, error) {
 	return s.mutate(r, 0, func(t *txn) (*inode, error) {
 		t.counters.FullRefusals++
 		return nil, short.refusal
@@ -165,7 +165,7 @@ func (s *Store) refuse(r Request, short *shortage) (result, error) {
 func (s *Store) retry(attempt func() (result, error)) (result, error) {
 	for first := true; ; first = false {
 		res, err := attempt()
-		short := asShortage(err)
+		short := asNoRoom(err)
 		if short == nil || !errors.Is(short, errFull) {
 			return res, err
 		}
@@ -189,11 +189,11 @@ func (s *Store) makeRoom(mark int64) (bool, error) {
 	if err := s.Sync(); err != nil || gained() {
 		return true, err
 	}
-	s.loosen()
+	s.releaseIdleZones()
 	for waited := time.Duration(0); !gained(); {
 		switch progress, err := s.compact(); {
 		case err == nil && progress:
-		case err == nil && s.awaitsReaders(waited >= readerPatience):
+		case err == nil && s.awaitsReaders(waited >= readerTimeout):
 			time.Sleep(readerPoll)
 			waited += readerPoll
 		default:
@@ -209,15 +209,15 @@ func (s *Store) awaitsReaders(giveUp bool) bool {
 	return s.zones.AwaitsReaders(giveUp)
 }
 
-// loosen gives up what is held only in hope: the zones that cursors are in,
-// and those of a snapshot of files that are gone.
-func (s *Store) loosen() {
+// releaseIdleZones gives up zones that may not be needed: the zones that cursors are in,
+// and those of a metadata snapshot of files that are gone.
+func (s *Store) releaseIdleZones() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.zones.CloseCursors()
-	if len(s.snapshotZones) > s.snapshotNeeds(0) {
-		if s.startSnapshot(); s.snapshotting {
-			s.snapshotEnded.Wait()
+	if len(s.metaSnapshotZones) > s.metaSnapshotNeeds(0) {
+		if s.startMetaSnapshot(); s.metaSnapshotting {
+			s.metaSnapshotEnded.Wait()
 		}
 	}
 }

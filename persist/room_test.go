@@ -110,7 +110,7 @@ func TestRotationStrandsNoSpace(t *testing.T) {
 }
 
 func TestAWriteWaitsBrieflyForSpaceThatOnlyAReaderKeeps(t *testing.T) {
-	for reading, want := range map[time.Duration]error{readerPatience / 2: nil, time.Hour: syscall.ENOSPC} {
+	for reading, want := range map[time.Duration]error{readerTimeout / 2: nil, time.Hour: syscall.ENOSPC} {
 		synctest.Test(t, func(t *testing.T) {
 			b, data := newBench(t, sim.Pmem, 8<<20), make([]byte, 1<<20)
 			b.put("old", data)
@@ -127,7 +127,7 @@ func TestAWriteWaitsBrieflyForSpaceThatOnlyAReaderKeeps(t *testing.T) {
 					t.Errorf("beside a read of %v, the write gave %v, want %v", reading, err, want)
 				}
 			}
-			if waited := time.Since(began); waited > readerPatience {
+			if waited := time.Since(began); waited > readerTimeout {
 				t.Errorf("the writes waited %v on the simulated clock", waited)
 			}
 			ok(t, <-read)
@@ -276,7 +276,7 @@ func TestFullHookDecidesBetweenWaitingAndFailing(t *testing.T) {
 	refused(t, write(f.In(Request{Sequence: 2, Session: session}), data, 0), syscall.ENOSPC)
 }
 
-// The zones of the old snapshot are about to be free, unless there is a crash.
+// The zones of the old metadata snapshot are about to be free, unless there is a crash.
 func TestCrashInASnapshotLeavesRoomForTheNext(t *testing.T) {
 	b := newBench(t, sim.Pmem, 16<<20)
 	b.put("seed", nil)
@@ -299,7 +299,7 @@ func TestCrashInASnapshotLeavesRoomForTheNext(t *testing.T) {
 	reached, resume := b.pause(sim.Write, "snapshotWriter")
 	defer resume()
 	b.store.mu.Lock()
-	b.store.startSnapshot()
+	b.store.startMetaSnapshot()
 	b.store.mu.Unlock()
 	<-reached
 	f := b.create("filler")

@@ -14,7 +14,7 @@ type salvage struct {
 
 	inJournal    bool
 	lostMetadata bool
-	lastIno      uint64 // of the last op of the snapshot
+	lastIno      uint64 // of the last op of the metadata snapshot
 	gapBeforeIno uint64 // files numbered lower existed when records were lost
 }
 
@@ -23,7 +23,7 @@ type lostName struct {
 	name   string
 }
 
-func (s *salvage) blame(n *inode, problem string) {
+func (s *salvage) markDamaged(n *inode, problem string) {
 	if n != nil && n.dir == nil && s.problems[n] == "" {
 		s.problems[n] = problem
 	}
@@ -35,19 +35,19 @@ func (s *salvage) lost(st *state, problem string) {
 	s.report.Damage = append(s.report.Damage, Damage{Problem: problem})
 	s.lostMetadata = true
 	if !s.inJournal {
-		s.blame(st.inodes[s.lastIno], "part of its description may be lost")
+		s.markDamaged(st.inodes[s.lastIno], "part of its description may be lost")
 		return
 	}
 	s.gapBeforeIno = st.nextIno
 	for _, ses := range st.sessions {
 		for _, opened := range ses.opens {
-			s.blame(opened.inode, "it was open for writing when journal records were lost")
+			s.markDamaged(opened.inode, "it was open for writing when journal records were lost")
 		}
 	}
 	// With no open to show for it, a writer is most likely at the file that it
 	// last changed.
 	if n := st.inodes[s.lastIno]; n != nil && n.isRegular() {
-		s.blame(n, "it was being written when journal records were lost")
+		s.markDamaged(n, "it was being written when journal records were lost")
 	}
 }
 
@@ -64,22 +64,22 @@ func (s *salvage) apply(st *state, o *op) {
 		s.lastIno = 0
 	case opAttrs:
 		if o.ino < s.gapBeforeIno && n != nil && o.attrs.version != n.version {
-			s.blame(n, "it was written after journal records were lost")
+			s.markDamaged(n, "it was written after journal records were lost")
 		}
 	}
 	// A recall has no open, and changes no version.
 	if o.ino < s.gapBeforeIno && n != nil && n.isEvicted() && (o.kind == opMap || o.kind == opRemoveXattr && o.name == keyOrigin) {
-		s.blame(n, "it was being fetched from the drain when journal records were lost")
+		s.markDamaged(n, "it was being fetched from the drain when journal records were lost")
 	}
 	if o.kind == opLink && s.lostMetadata {
-		clearWay(st, n, o)
+		removeConflicts(st, n, o)
 	}
 	err := st.apply(o)
 	switch {
 	case err == nil && o.kind == opClone && s.lostMetadata:
 		// Its source may lack data, or names, which shifts the copies' numbers.
 		for ino := o.other; ino < st.nextIno; ino++ {
-			s.blame(st.inodes[ino], "it was copied after metadata was lost")
+			s.markDamaged(st.inodes[ino], "it was copied after metadata was lost")
 		}
 	case err == nil:
 	case !s.lostMetadata:
@@ -87,12 +87,12 @@ func (s *salvage) apply(st *state, o *op) {
 	case o.kind == opLink && n != nil && n.dir != nil && errors.Is(err, syscall.ESTALE):
 		s.lostNames = append(s.lostNames, lostName{n, o.name})
 	case o.kind == opClose:
-		s.blame(n, "it was open for writing when journal records were lost")
+		s.markDamaged(n, "it was open for writing when journal records were lost")
 	}
 }
 
-// clearWay removes what would stop a link, since the ops that did so are lost.
-func clearWay(st *state, parent *inode, o *op) {
+// removeConflicts removes what would stop a link, since the ops that did so are lost.
+func removeConflicts(st *state, parent *inode, o *op) {
 	child := st.inodes[o.other]
 	if parent == nil || parent.dir == nil || child == nil {
 		return

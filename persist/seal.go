@@ -122,7 +122,7 @@ func (t *txn) withdraw(dir *inode) {
 }
 
 // Seal makes a tree a checkpoint, atomically, or returns the seal that it has.
-// Every change within it then gets EPERM, bar Unlink and Rmdir, which unseal
+// Every change within it then gets EPERM, except Unlink and Rmdir, which unseal
 // it. The caller must own, or be able to write, all of it.
 //
 // Changes within the tree wait meanwhile. All other calls go on.
@@ -137,7 +137,7 @@ const never vfs.Time = math.MaxInt64
 func (e Export) SealUnlessKilled(who vfs.Cred, dir vfs.Handle, since vfs.Time) (Seal, error) {
 	var made Seal
 	var plan sealPlan
-	_, err := e.store.tidy(e.request, 0, func(t *txn) (*inode, error) {
+	_, err := e.store.housekeep(e.request, 0, func(t *txn) (*inode, error) {
 		root, err := e.directory(who, dir, vfs.Execute)
 		if err != nil {
 			return nil, err
@@ -147,7 +147,7 @@ func (e Export) SealUnlessKilled(who vfs.Cred, dir vfs.Handle, since vfs.Time) (
 				plan, err = planSeal(w, who, root, since)
 				return err
 			})
-			if err := cmp.Or(err, t.mayGrow(tidying, tableRowCost)); err != nil {
+			if err := cmp.Or(err, t.mayGrow(housekeeping, tableRowCost)); err != nil {
 				return nil, err
 			}
 			t.forget(root, keyRepaired)
@@ -188,7 +188,7 @@ func planSeal(w *walk, who vfs.Cred, root *inode, since vfs.Time) (sealPlan, err
 			return ErrOpenForWriting
 		case n.writers > 0:
 			// The job is still writing, and need not wait for a seal that has failed.
-			stillOpen = w.blame("seal", ErrOpenForWriting)
+			stillOpen = w.withPath("seal", ErrOpenForWriting)
 			w.claim.end()
 			w.claim = nil
 		default:
@@ -268,7 +268,7 @@ func (e Export) Seals() []Seal {
 }
 
 // Withdrawals counts the seals that have ever been withdrawn. While it stays the
-// same, every seal that the caller has seen still stands.
+// same, every seal that the caller has seen still exists.
 func (s *Store) Withdrawals() uint64 {
 	s.mu.RLock()
 	defer s.mu.RUnlock()

@@ -18,7 +18,7 @@ const (
 	maxNoteBytes = 1 << 10
 )
 
-// Session is one client's standing with the store. It outlives a restart.
+// Session is one client's state in the store. It outlives a restart.
 type Session struct {
 	ID   SessionID
 	Note []byte // whatever the server gave NewSession
@@ -29,7 +29,7 @@ type session struct {
 	note    string
 	slots   []slot
 	opens   map[uint64]*open
-	writing map[*inode]int // counts the journalled opens of each file that its loss would tear
+	writing map[*inode]int // counts the journalled opens of each file that its loss would leave torn
 	orphans []*inode       // that it had open when it ended
 }
 
@@ -47,7 +47,7 @@ type slot struct {
 
 func (ses *session) cost() int64 { return valueCost("", ses.note) + int64(len(ses.slots))*tableRowCost }
 
-// describe gives the ops that rebuild what is stored of a session, bar its opens.
+// describe gives the ops that rebuild what is stored of a session, except its opens.
 func (ses *session) describe(add func(*op)) {
 	o := op{kind: opSession, session: ses.id, slot: uint32(len(ses.slots)), value: ses.note}
 	add(&o)
@@ -129,8 +129,8 @@ func (s *Store) NewSession(slots int, note []byte) (SessionID, error) {
 			slots, len(note), maxSlots, maxNoteBytes, syscall.EINVAL)
 	}
 	o := op{kind: opSession, slot: uint32(slots), value: string(note)}
-	_, err := s.tidy(Request{}, 0, func(t *txn) (*inode, error) {
-		if err := t.mayGrow(vital, valueCost("", o.value)+int64(slots)*tableRowCost); err != nil {
+	_, err := s.housekeep(Request{}, 0, func(t *txn) (*inode, error) {
+		if err := t.mayGrow(essential, valueCost("", o.value)+int64(slots)*tableRowCost); err != nil {
 			return nil, err
 		}
 		for o.session == 0 || t.sessions[o.session] != nil {

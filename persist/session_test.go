@@ -149,7 +149,7 @@ func TestWritersGoOnDuringASnapshot(t *testing.T) {
 	reached, resume := b.pause(sim.Write, "snapshotWriter")
 	defer resume()
 	b.store.mu.Lock()
-	b.store.startSnapshot()
+	b.store.startMetaSnapshot()
 	b.store.mu.Unlock()
 	<-reached // with some inodes written and most not
 	for i := 0; i < 5000; i += 5 {

@@ -10,7 +10,7 @@ import (
 )
 
 // What each thing counts toward state.metadataBytes. Each is about its share
-// of the heap, and well above its size in a snapshot, so the one total bounds
+// of the heap, and well above its size in a metadata snapshot, so the one total bounds
 // both.
 const (
 	inodeCost     = 256
@@ -20,10 +20,10 @@ const (
 	tableRowCost  = 96 // a slot, an open, a seal, an export or an extended attribute
 )
 
-// valueCost is doubled because a long value can leave half a snapshot block unused.
+// valueCost is doubled because a long value can leave half a metadata snapshot block unused.
 func valueCost(name, value string) int64 { return tableRowCost + int64(len(name)+2*len(value)) }
 
-// state is all that the store knows, bar file data. What is stored of it
+// state is all that the store knows, except file data. What is stored of it
 // changes only through apply, in service and in recovery alike.
 type state struct {
 	inodes   map[uint64]*inode
@@ -34,7 +34,7 @@ type state struct {
 	zones    zones.Allocator
 	sequence uint64 // of the record being applied
 
-	unadopted int                    // inodes of a replica, which are numbered from nextIno up
+	unadopted int                    // inodes of a pending clone, which are numbered from nextIno up
 	discarded [][]btree.Leaf[extent] // for sweep
 	ending    []*session             // that have ended, and whose opens are for sweep
 

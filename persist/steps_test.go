@@ -92,7 +92,7 @@ func (s *Store) audit() error {
 	}
 	for _, n := range s.inodes {
 		again := &inode{kind: n.kind, export: want.export(n.export.id)}
-		want.metadataBytes += again.furnish()
+		want.metadataBytes += again.initialize()
 		for _, e := range n.extents.All() {
 			want.count(again, e, +1)
 		}
@@ -104,7 +104,7 @@ func (s *Store) audit() error {
 				want.metadataBytes += nameCost + int64(len(name))
 			}
 		}
-		if n.ino >= s.nextIno || n.usedBytes != again.usedBytes || n.frozen() != frozen[n] || n.claim.stands() {
+		if n.ino >= s.nextIno || n.usedBytes != again.usedBytes || n.frozen() != frozen[n] || n.claim.active() {
 			return fmt.Errorf("inode %d is unadopted, miscounted, wrongly frozen or still claimed", n.ino)
 		}
 	}

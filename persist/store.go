@@ -14,7 +14,7 @@ import (
 
 const (
 	defaultMetadataBytes = 4 << 30
-	tendEvery            = time.Second
+	backgroundEvery      = time.Second
 )
 
 // Options are the choices of Open. The zero value works.
@@ -35,12 +35,12 @@ type Store struct {
 	budget   int64
 	verifier uint64
 
-	busy         sync.WaitGroup // whoever may touch the medium, bar the journal
+	busy         sync.WaitGroup // whoever may touch the medium, except the journal
 	stop         chan struct{}
 	compacting   sync.Mutex // taken before mu
 	stepItems    int
 	betweenSteps func() // runs without the lock
-	generation   uint64 // of the superblock; it belongs to the snapshot under way
+	generation   uint64 // of the superblock; it belongs to the metadata snapshot under way
 
 	// mu guards the rest. It is taken before the journal's lock, and is never
 	// held over I/O or for more than a step of long work.
@@ -48,22 +48,22 @@ type Store struct {
 	// pinning lets readers of data, who share mu, hold zones and count bytes.
 	pinning sync.Mutex
 	*state
-	txn               txn
-	local             session // the opens made outside any session
-	lastLocalOpen     uint64
-	maxOpens          int
-	maxSessionOpens   int
-	lastClaim         uint64
-	reserved          *reservation
-	recalls           map[*inode]recall
-	tier              Tier
-	counters          Stats
-	inGrace, closed   bool
-	snapshotting      bool
-	pacer             pacer
-	snapshotEnded     sync.Cond
-	snapshotZones     []Range
-	nextSnapshotZones int // that the snapshot under way has taken
+	txn                   txn
+	local                 session // the opens made outside any session
+	lastLocalOpen         uint64
+	maxOpens              int
+	maxSessionOpens       int
+	lastClaim             uint64
+	reserved              *reservation
+	recalls               map[*inode]recall
+	tier                  Tier
+	counters              Stats
+	inGrace, closed       bool
+	metaSnapshotting      bool
+	pacer                 pacer
+	metaSnapshotEnded     sync.Cond
+	metaSnapshotZones     []Range
+	nextMetaSnapshotZones int // that the metadata snapshot under way has taken
 }
 
 // Open recovers the store on a medium and puts it in service. The caller
@@ -75,37 +75,37 @@ func Open(m medium.Medium, options Options) (*Store, error) {
 		return nil, err
 	}
 	s := newStore(r, options)
-	s.pacer.snapshotTook = time.Since(began)
+	s.pacer.metaSnapshotTook = time.Since(began)
 	if err := s.resume(r); err != nil {
 		s.quiesce()
 		return nil, err
 	}
-	s.busy.Go(s.tend)
+	s.busy.Go(s.backgroundLoop)
 	return s, nil
 }
 
 func newStore(r *recovery, options Options) *Store {
 	s := &Store{
-		medium: r.medium, mapped: r.medium.Memory(), super: r.twins.superblock, generation: r.twins.Generation,
+		medium: r.medium, mapped: r.medium.Memory(), super: r.super.superblock, generation: r.super.Generation,
 		log:      cmp.Or(options.Log, slog.New(slog.DiscardHandler)),
 		budget:   cmp.Or(options.MetadataBytes, defaultMetadataBytes),
 		verifier: random(), stop: make(chan struct{}),
 		stepItems: defaultStepItems, betweenSteps: runtime.Gosched, // a caller that was just woken may need this processor
-		state: r.state, snapshotZones: r.snapshotZones, inGrace: len(r.state.sessions) > 0,
+		state: r.state, metaSnapshotZones: r.metaSnapshotZones, inGrace: len(r.state.sessions) > 0,
 		local: session{opens: map[uint64]*open{}}, recalls: map[*inode]recall{},
 	}
 	s.journal, s.sequence = r.journal.Resume(), r.journal.Last()
-	s.txn.Store, s.snapshotEnded.L, s.tier = s, &s.mu, hookTier{}
+	s.txn.Store, s.metaSnapshotEnded.L, s.tier = s, &s.mu, hookTier{}
 	s.zones.Open(journal.Align(s.medium))
 	return s
 }
 
 // resume begins a new epoch.
 func (s *Store) resume(r *recovery) error {
-	if r.twins.invalid {
-		s.log.Warn("one superblock is torn or damaged; restoring it from its twin", "store", s.medium.Info().Path)
+	if r.super.invalid {
+		s.log.Warn("one superblock is torn or damaged; restoring it from the other copy", "store", s.medium.Info().Path)
 	}
-	if err := r.secure(); err != nil {
+	if err := r.makeDurable(); err != nil {
 		return err
 	}
 	_, err := s.mutate(Request{}, 0, func(t *txn) (*inode, error) {
@@ -118,10 +118,10 @@ func (s *Store) resume(r *recovery) error {
 	return s.EndGrace()
 }
 
-// tend does what no caller waits for: it commits unstable changes, moves the
+// backgroundLoop does what no caller waits for: it syncs unstable changes, moves the
 // mark, and compacts before writers must.
-func (s *Store) tend() {
-	ticker := time.NewTicker(tendEvery)
+func (s *Store) backgroundLoop() {
+	ticker := time.NewTicker(backgroundEvery)
 	defer ticker.Stop()
 	for {
 		select {

@@ -26,7 +26,7 @@ const (
 
 	minJournalBytes = 32 << 10
 	maxJournalBytes = 1 << 30
-	minZoneBytes    = snapshotBlockBytes
+	minZoneBytes    = metaSnapshotBlockBytes
 	minZones        = 12
 	maxZones        = 1 << 20
 )
@@ -70,13 +70,13 @@ type superblock struct {
 	Salt     uint64 // seeds the checksums of frames, so none of another store's is valid
 	Created  vfs.Time
 	Layout   layout
-	// Generation counts snapshots. Of two valid superblocks the later one holds.
-	Generation uint64
-	Snapshot   snapshotRoot
+	// Generation counts metadata snapshots. Of two valid superblocks the later one holds.
+	Generation   uint64
+	MetaSnapshot metaSnapshotRoot
 }
 
-// snapshotRoot says where the snapshot is, and where the journal takes over.
-type snapshotRoot struct {
+// metaSnapshotRoot says where the metadata snapshot is, and where the journal takes over.
+type metaSnapshotRoot struct {
 	ID       uint64
 	Address  int64
 	Blocks   int64
@@ -97,7 +97,7 @@ func (sb *superblock) encode() []byte {
 	return block
 }
 
-// errUnreadable is a superblock that says nothing, where its twin may.
+// errUnreadable is a superblock that says nothing, where the other copy may.
 var errUnreadable = errors.New("bad checksum")
 
 func decodeSuperblock(block []byte) (superblock, error) {
@@ -111,8 +111,8 @@ func decodeSuperblock(block []byte) (superblock, error) {
 	if sb.Version != formatVersion || sb.Features&^knownFeatures != 0 {
 		return sb, sb.unsupported()
 	}
-	root := sb.Snapshot
-	if sb.Layout.check() != nil || root.Blocks < 0 || root.Blocks > sb.Layout.SizeBytes/snapshotBlockBytes ||
+	root := sb.MetaSnapshot
+	if sb.Layout.check() != nil || root.Blocks < 0 || root.Blocks > sb.Layout.SizeBytes/metaSnapshotBlockBytes ||
 		root.Position < 0 || root.Position > maxNumber || root.Position%journal.LineBytes != 0 {
 		return sb, errMalformed
 	}
@@ -123,15 +123,15 @@ func (sb *superblock) unsupported() error {
 	return fmt.Errorf("%w (version %d, features %#x)", ErrUnsupported, sb.Version, sb.Features)
 }
 
-// twins is what the two superblocks say.
-type twins struct {
+// superblockPair is what the two superblocks say.
+type superblockPair struct {
 	superblock
 	holder  int  // the copy that it was read from
 	differ  bool // the other is older, or invalid
 	invalid bool
 }
 
-func readSuperblocks(m medium.Medium) (twins, error) {
+func readSuperblocks(m medium.Medium) (superblockPair, error) {
 	var copies [2]superblock
 	errs := [2]error{ErrForeign, ErrForeign}
 	block := make([]byte, blockBytes)
@@ -143,7 +143,7 @@ func readSuperblocks(m medium.Medium) (twins, error) {
 			copies[i], errs[i] = decodeSuperblock(block)
 		}
 		if errors.Is(errs[i], ErrUnsupported) {
-			return twins{}, errs[i]
+			return superblockPair{}, errs[i]
 		}
 	}
 	holder := 0
@@ -151,12 +151,12 @@ func readSuperblocks(m medium.Medium) (twins, error) {
 		holder = 1
 	}
 	if errs[holder] != nil {
-		return twins{}, explainNoSuperblock(m, copies, errs)
+		return superblockPair{}, explainNoSuperblock(m, copies, errs)
 	}
 	invalid := errs[1-holder] != nil
-	t := twins{copies[holder], holder, invalid || copies[0] != copies[1], invalid}
+	t := superblockPair{copies[holder], holder, invalid || copies[0] != copies[1], invalid}
 	if size := m.Info().SizeBytes; size < t.Layout.SizeBytes {
-		return twins{}, fmt.Errorf("%w, from %d bytes to %d", ErrCut, t.Layout.SizeBytes, size)
+		return superblockPair{}, fmt.Errorf("%w, from %d bytes to %d", ErrCut, t.Layout.SizeBytes, size)
 	}
 	return t, nil
 }

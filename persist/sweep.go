@@ -63,7 +63,7 @@ func (st *state) freeLeaf() int {
 
 func (st *state) closeOpens(w *walk, ended *session) {
 	for _, opened := range ended.opens {
-		st.tear(opened.inode)
+		st.markTorn(opened.inode)
 		if st.removeOpen(opened); opened.inode.links == 0 {
 			ended.orphans = append(ended.orphans, opened.inode)
 		}
@@ -72,9 +72,9 @@ func (st *state) closeOpens(w *walk, ended *session) {
 	st.ending = slices.DeleteFunc(st.ending, func(ses *session) bool { return ses == ended })
 }
 
-// tear marks n if a session was lost while writing it. It must precede any
+// markTorn marks n if a session was lost while writing it. It must precede any
 // change that reads n's flags, which may come before the sweep does.
-func (st *state) tear(n *inode) {
+func (st *state) markTorn(n *inode) {
 	for _, ended := range st.ending {
 		if ended.writing[n] > 0 {
 			delete(ended.writing, n)

@@ -57,7 +57,7 @@ type txn struct {
 }
 
 // mutate runs change, and returns when its outcome is durable. change must make
-// all its checks before its first emit, and may be run again after a detour. Its
+// all its checks before its first emit, and may be run again after a restartError. Its
 // record may be extraBytes longer than maxRecordBytes.
 func (s *Store) mutate(r Request, extraBytes int, change func(*txn) (*inode, error)) (result, error) {
 	s.mu.Lock()
@@ -72,11 +72,11 @@ func (s *Store) mutate(r Request, extraBytes int, change func(*txn) (*inode, err
 			t.changing, t.claim, unswept = true, mine, s.unswept()
 			res, err = t.once(&r, change)
 			t.changing, t.claim, mine = false, nil, t.claim
-			d := asDetour(err)
+			d := asRestart(err)
 			if d == nil {
 				break
 			}
-			err = s.follow(d, &r, mine)
+			err = s.prepareRestart(d, &r, mine)
 		}
 		if err != nil {
 			mine.release()
@@ -89,12 +89,12 @@ func (s *Store) mutate(r Request, extraBytes int, change func(*txn) (*inode, err
 	if len(t.record) > 0 {
 		heavy, halfFull = s.journal.Append(t.record, t.unfenced)
 		s.counters.Records++
-		if s.snapshotting {
+		if s.metaSnapshotting {
 			pause = s.pacer.pause(time.Now(), len(t.record), s.journal.RoomBytes())
 		}
 	}
 	sequence := s.sequence
-	halfFull = halfFull && !s.snapshotting
+	halfFull = halfFull && !s.metaSnapshotting
 	if s.unswept() > unswept {
 		s.sweep(&walk{store: s})
 	}
@@ -111,7 +111,7 @@ func (s *Store) mutate(r Request, extraBytes int, change func(*txn) (*inode, err
 	if halfFull {
 		s.mu.Lock()
 		if s.journal.HalfFull() {
-			s.startSnapshot()
+			s.startMetaSnapshot()
 		}
 		s.mu.Unlock()
 	}
@@ -125,8 +125,8 @@ func (s *Store) awaitJournalRoom(recordBytes int) error {
 			return err
 		}
 		s.counters.JournalStalls++
-		s.startSnapshot()
-		s.snapshotEnded.Wait()
+		s.startMetaSnapshot()
+		s.metaSnapshotEnded.Wait()
 	}
 	return ErrClosed
 }
@@ -149,7 +149,7 @@ func (t *txn) once(r *Request, change func(*txn) (*inode, error)) (result, error
 	}
 	n, err := t.observed(r.Observe, change)
 	if err != nil {
-		if sl != nil && !errors.Is(err, vfs.ErrLater) && asShortage(err) == nil && asDetour(err) == nil {
+		if sl != nil && !errors.Is(err, vfs.ErrLater) && asNoRoom(err) == nil && asRestart(err) == nil {
 			sl.refusedSequence, sl.refusal = r.Sequence, err
 		}
 		return result{}, err

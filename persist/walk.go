@@ -23,11 +23,11 @@ var errTooDeep = fmt.Errorf("the path is longer than %d bytes: %w", MaxPathBytes
 // walk is long work under the store's lock, which it lets go of between steps.
 // The zero value is for recovery, which has nobody to make way for.
 type walk struct {
-	store *Store
-	claim *claim // nil if the tree need not keep still
-	apart bool   // it holds the claim's lock instead of the store's
-	items int    // since the last pause
-	path  []byte // each name with a slash before it
+	store    *Store
+	claim    *claim // nil if the tree need not keep still
+	unlocked bool   // it holds the claim's lock instead of the store's
+	items    int    // since the last pause
+	path     []byte // each name with a slash before it
 }
 
 // pause lets others have the lock, if so many more items fill the step.
@@ -35,7 +35,7 @@ func (w *walk) pause(items int) {
 	if w.items += items; w.store != nil && w.items >= w.store.stepItems {
 		w.items = 0
 		var held sync.Locker = &w.store.mu
-		if w.apart {
+		if w.unlocked {
 			held = &w.claim.reading
 		}
 		held.Unlock()
@@ -44,24 +44,24 @@ func (w *walk) pause(items int) {
 	}
 }
 
-// aside runs work that only reads a tree that w has claimed, without the store's
+// runUnlocked runs work that only reads a tree that w has claimed, without the store's
 // lock. Work that allocates much belongs here, where the garbage collector's
 // demands on it delay nobody else.
-func (w *walk) aside(work func(*walk) error) error {
+func (w *walk) runUnlocked(work func(*walk) error) error {
 	w.store.mu.Unlock()
 	defer w.store.mu.Lock()
 	w.claim.reading.Lock()
 	defer w.claim.reading.Unlock()
-	return work(&walk{store: w.store, claim: w.claim, apart: true})
+	return work(&walk{store: w.store, claim: w.claim, unlocked: true})
 }
 
 // advance is pause, and returns an error if the work has become useless.
 func (w *walk) advance(items int) error {
 	switch w.pause(items); {
-	case w.store != nil && !w.apart && w.store.closed:
+	case w.store != nil && !w.unlocked && w.store.closed:
 		return ErrClosed
 	case w.claim != nil && w.claim.ended:
-		return &detour{await: w.claim.done}
+		return &restartError{await: w.claim.done}
 	}
 	return nil
 }
@@ -96,22 +96,22 @@ func (w *walk) tree(action string, root *inode, object func(visit) error) error 
 		}
 		return nil
 	}
-	return w.blame(action, descend(visit{dirent: dirent{child: root}}))
+	return w.withPath(action, descend(visit{dirent: dirent{child: root}}))
 }
 
 func (w *walk) enter(n *inode) error {
-	if err := w.advance(1); err != nil || w.claim == nil || w.apart {
+	if err := w.advance(1); err != nil || w.claim == nil || w.unlocked {
 		return err
 	}
-	if err := w.claim.contest(n); err != nil {
+	if err := w.claim.checkConflict(n); err != nil {
 		return err
 	}
 	n.claim = w.claim
 	return nil
 }
 
-// blame gives an objection the path that the walk has reached.
-func (w *walk) blame(action string, err error) error {
+// withPath gives an objection the path that the walk has reached.
+func (w *walk) withPath(action string, err error) error {
 	if err == nil || errors.Is(err, ErrClosed) {
 		return err
 	}

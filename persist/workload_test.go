@@ -101,7 +101,7 @@ func (w *workload) interrupt() {
 	case err == nil:
 		w.done["change between steps"]++
 	case errors.Is(err, vfs.ErrLater):
-		w.done["change put off"]++
+		w.done["change deferred"]++
 	case vfs.Errno(err) == syscall.EIO && !errors.Is(err, errNothingToDo):
 		w.t.Errorf("between steps: %v", err)
 	}
@@ -384,7 +384,7 @@ func (w *workload) recall() error {
 
 func (w *workload) compact() error {
 	w.unstable = false
-	w.store.loosen()
+	w.store.releaseIdleZones()
 	if moved, err := w.store.compact(); moved || err != nil {
 		return err
 	}
@@ -393,7 +393,7 @@ func (w *workload) compact() error {
 
 // leaveZones makes small files spread over zones, as large ones would.
 func (w *workload) leaveZones() error {
-	w.store.loosen()
+	w.store.releaseIdleZones()
 	return nil
 }
 

@@ -123,7 +123,7 @@ func (f File) record(t *txn, runs []vfs.Run, placed []Range) (*inode, error) {
 	if err != nil || len(runs) == 0 {
 		return n, err
 	}
-	if err := t.resident(n); err != nil {
+	if err := t.requireResident(n); err != nil {
 		return nil, err
 	}
 	if err := t.mapRuns(n, runs, placed); err != nil {
@@ -131,7 +131,7 @@ func (f File) record(t *txn, runs []vfs.Run, placed []Range) (*inode, error) {
 	}
 	a := t.written(n, f.open.privileged)
 	if made := f.view.request.Time; made != 0 {
-		f.open.date(&a, made, t.now)
+		f.open.setWriteTime(&a, made, t.now)
 	}
 	f.open.wroteCtime = a.ctime
 	for _, run := range runs {
@@ -145,8 +145,8 @@ func (f File) record(t *txn, runs []vfs.Run, placed []Range) (*inode, error) {
 // maxClockLead is how far a writer's clock may be ahead of the store's.
 const maxClockLead = vfs.Time(time.Second)
 
-// date gives a write the time at which it was made, instead of that of its arrival.
-func (o *open) date(a *attrs, made, now vfs.Time) {
+// setWriteTime gives a write the time at which it was made, instead of that of its arrival.
+func (o *open) setWriteTime(a *attrs, made, now vfs.Time) {
 	if made > now+maxClockLead {
 		made = now
 	}
@@ -225,7 +225,7 @@ func (p *Space) Range() Range { return p.whole }
 // did. Touch it only under offheap.Guard, and not after Commit or Release.
 func (p *Space) Bytes() []byte { return p.store.mapped[p.whole.Offset:p.whole.End():p.whole.End()] }
 
-// Release gives back what was not committed. Revoke remote access first.
+// Release gives back what was not published. Revoke remote access first.
 // Releasing twice changes nothing.
 func (p *Space) Release() {
 	p.store.mu.Lock()
@@ -236,8 +236,8 @@ func (p *Space) Release() {
 	}
 }
 
-// Commit is Write for runs whose bytes lie back to back from an offset in a
-// space. It checks their checksums, and writes them back from the CPU's cache
+// Commit publishes, as Write does, runs whose bytes lie back to back from an offset
+// in a space. It checks their checksums, and writes them back from the CPU's cache
 // unless a peer has flushed them. Revoke remote access first.
 func (f File) Commit(space *Space, offset int, runs []vfs.Run, flushed bool) (vfs.Attr, error) {
 	s, length := f.view.store, 0
@@ -283,7 +283,7 @@ func (p *Space) borrow(part Range) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if p.released || part.Offset < p.whole.Offset || part.Offset > p.whole.End()-part.Length {
-		return fmt.Errorf("a commit of bytes that are not reserved: %w", syscall.EINVAL)
+		return fmt.Errorf("a write of bytes that are not reserved: %w", syscall.EINVAL)
 	}
 	if err := s.enter(); err != nil {
 		return err

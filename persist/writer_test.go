@@ -60,14 +60,14 @@ func TestWritesKeepTheirWritersTime(t *testing.T) {
 		last = attr
 		return attr.Ctime
 	}
-	born := last.Ctime
-	equal(t, "from a slow clock", writeAt(f, born-5), born+1)
-	equal(t, "in order", writeAt(f, born+100), born+100)
-	equal(t, "overtaken", writeAt(f, born+50), born+100)
-	equal(t, "after another's write", writeAt(other, born+60), born+101)
-	equal(t, "and back", writeAt(f, born+70), born+102)
-	wild := writeAt(f, born+vfs.Time(time.Hour))
-	equal(t, "a wild clock is replaced", wild > born+102 && wild <= vfs.Time(time.Now().UnixNano()), true)
+	newAttrs := last.Ctime
+	equal(t, "from a slow clock", writeAt(f, newAttrs-5), newAttrs+1)
+	equal(t, "in order", writeAt(f, newAttrs+100), newAttrs+100)
+	equal(t, "overtaken", writeAt(f, newAttrs+50), newAttrs+100)
+	equal(t, "after another's write", writeAt(other, newAttrs+60), newAttrs+101)
+	equal(t, "and back", writeAt(f, newAttrs+70), newAttrs+102)
+	wild := writeAt(f, newAttrs+vfs.Time(time.Hour))
+	equal(t, "a wild clock is replaced", wild > newAttrs+102 && wild <= vfs.Time(time.Now().UnixNano()), true)
 
 	ahead := wild + maxClockLead
 	equal(t, "from a fast clock", writeAt(f, ahead), ahead)

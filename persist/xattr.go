@@ -167,7 +167,7 @@ func (e Export) SetNote(h vfs.Handle, key string, value []byte) error {
 	if value == nil {
 		o.kind = opRemoveXattr
 	}
-	_, err := e.store.tidy(e.request, len(value), func(t *txn) (*inode, error) {
+	_, err := e.store.housekeep(e.request, len(value), func(t *txn) (*inode, error) {
 		n, err := e.inode(h)
 		if err == nil && value != nil {
 			err = t.maySet(n, o.name, o.value)
@@ -187,5 +187,5 @@ func (t *txn) maySet(n *inode, key, value string) error {
 	if old, ok := n.xattr(key); ok && len(old) >= len(value) {
 		return nil
 	}
-	return t.mayGrow(tidying, valueCost(key, value))
+	return t.mayGrow(housekeeping, valueCost(key, value))
 }

@@ -25,7 +25,7 @@ func (s *Service) adopt(ctx context.Context, fs persist.Export, c found) error {
 	if errors.Is(err, drain.ErrDamaged) {
 		// Leaving it out could tell a job that it has never saved anything.
 		s.log.Error("a drained checkpoint is damaged", "copy", s.drain.FilesOf(c.id), "error", err)
-		entries, known.Lost, known.Damage = c.standIn(), true, clip(err.Error())
+		entries, known.Lost, known.Damage = c.placeholder(), true, truncateProblem(err.Error())
 	} else if err != nil {
 		return err
 	}
@@ -61,8 +61,8 @@ func (s *Service) adopt(ctx context.Context, fs persist.Export, c found) error {
 	return nil
 }
 
-// standIn returns an empty directory that the owner of its parent can remove.
-func (c found) standIn() []drain.Entry {
+// placeholder returns an empty directory that the owner of its parent can remove.
+func (c found) placeholder() []drain.Entry {
 	top := drain.Entry{Path: ".", Mode: syscall.S_IFDIR | 0o755, Mtime: vfs.Time(c.Committed.UnixNano())}
 	if last := len(c.Ancestors) - 1; last >= 0 {
 		top.UID, top.GID = c.Ancestors[last].UID, c.Ancestors[last].GID

@@ -123,7 +123,7 @@ func TestAdoptionThatCannotFinishIsNeverTakenForNone(t *testing.T) {
 	s.lists("job", "1:evicted 2:damaged 3.commit-3:evicted 3:drained")
 }
 
-// The clock is simulated, so that no stall uses up startPatience.
+// The clock is simulated, so that no stall uses up startTimeout.
 func TestAMissingDirectoryStopsOnlyItsFirstUse(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s, drainDir := drainedSite(t)

@@ -45,8 +45,8 @@ func explain(err error) error {
 
 // The times since which a writer's death refuses a commit.
 const (
-	anyDeath vfs.Time = 0
-	noDeath  vfs.Time = math.MaxInt64
+	anyKill vfs.Time = 0
+	noKill  vfs.Time = math.MaxInt64
 )
 
 // triesApart is the longest gap between the tries of one commit that has no ticket.
@@ -66,7 +66,7 @@ type wait struct {
 // commitAsked is one try of an explicit commit. One that has had to wait for
 // its writers does not take their deaths for the end of their work.
 func (s *Service) commitAsked(fs persist.Export, who vfs.Cred, request vfs.CheckpointRequest) error {
-	key, since := waiter{request.Dir, request.Ticket}, noDeath
+	key, since := waiter{request.Dir, request.Ticket}, noKill
 	began := vfs.Time(time.Now().Add(-time.Duration(request.Cookie)).UnixNano())
 	if w, known := s.waits.Get(key); known && (key.ticket != 0 || time.Since(w.lastTry) < triesApart) {
 		began = min(began, w.since)
@@ -77,7 +77,7 @@ func (s *Service) commitAsked(fs persist.Export, who vfs.Cred, request vfs.Check
 	err := s.commit(fs, who, request.Dir, since)
 	if errors.Is(err, vfs.ErrStillOpen) {
 		s.waits.Add(key, wait{began, time.Now()})
-	} else if since != noDeath && errors.Is(err, vfs.ErrNotWhole) {
+	} else if since != noKill && errors.Is(err, vfs.ErrNotWhole) {
 		s.noteRefusal(fs.In(persist.Request{}), request.Dir, "a commit that waited for its writers failed: "+err.Error())
 	}
 	return err
@@ -118,15 +118,15 @@ func refusalOf(fs persist.Export, dir vfs.Handle) string {
 // noteRefusal keeps a reason for listings, or with an empty one forgets it.
 func (s *Service) noteRefusal(fs persist.Export, dir vfs.Handle, reason string) {
 	var err error
-	switch clipped := clip(reason); {
-	case refusalOf(fs, dir) == string(clipped):
+	switch truncated := truncateProblem(reason); {
+	case refusalOf(fs, dir) == string(truncated):
 	case reason == "":
 		err = fs.SetNote(dir, refusalNote, nil)
 	default:
-		err = writeNote(fs, dir, refusalNote, clipped)
+		err = writeNote(fs, dir, refusalNote, truncated)
 	}
 	if err != nil && !isGone(err) {
-		s.unnoted.Do(func() { s.log.Warn("cannot note why a directory is not committed", "reason", reason, "error", err) })
+		s.noteWarnings.Do(func() { s.log.Warn("cannot note why a directory is not committed", "reason", reason, "error", err) })
 	}
 }
 

@@ -29,12 +29,12 @@ func (s *Service) writeCopy(ctx context.Context, cp checkpoint, now *transfer, r
 		Entries: entries, Spare: s.spare, Resume: resume,
 		Open: func(ctx context.Context, index int) (io.ReaderAt, error) {
 			file, err := cp.fs.Stateless(root, handles[index], vfs.Read)
-			return &outgoing{s, ctx, cp, now, handles[index], file, entries[index].Path, &sent[index]}, err
+			return &sourceFile{s, ctx, cp, now, handles[index], file, entries[index].Path, &sent[index]}, err
 		},
 		Copied: func(index int) { now.doneBytes.Add(entries[index].Size - sent[index].Load()) },
 		Place: func() (_ drain.Place, err error) {
 			place, err = s.placeOf(cp)
-			return place, cmp.Or(cp.stands(), err)
+			return place, cmp.Or(cp.checkSealed(), err)
 		},
 	})
 	if err != nil {
@@ -44,8 +44,8 @@ func (s *Service) writeCopy(ctx context.Context, cp checkpoint, now *transfer, r
 	return place, evictFiles(cp, entries, false)
 }
 
-// outgoing reads a file for the drain, at the pace allowed.
-type outgoing struct {
+// sourceFile reads a file for the drain, at the pace allowed.
+type sourceFile struct {
 	service   *Service
 	ctx       context.Context
 	cp        checkpoint
@@ -56,8 +56,8 @@ type outgoing struct {
 	sentBytes *atomic.Int64
 }
 
-func (o *outgoing) ReadAt(into []byte, offset int64) (int, error) {
-	if err := cmp.Or(o.service.pacer.wait(o.ctx, len(into)), o.cp.stands()); err != nil {
+func (o *sourceFile) ReadAt(into []byte, offset int64) (int, error) {
+	if err := cmp.Or(o.service.pacer.wait(o.ctx, len(into)), o.cp.checkSealed()); err != nil {
 		return 0, err
 	}
 	count, err := o.file.Read(into, offset)
@@ -67,11 +67,11 @@ func (o *outgoing) ReadAt(into []byte, offset int64) (int, error) {
 	o.sentBytes.Add(int64(count))
 	o.transfer.doneBytes.Add(int64(count))
 	o.service.counters.drainedBytes.Add(uint64(count))
-	return count, o.transfer.notice(string(o.path), err)
+	return count, o.transfer.recordDamage(string(o.path), err)
 }
 
 // NextData implements drain.Sparse.
-func (o *outgoing) NextData(offset int64) int64 {
+func (o *sourceFile) NextData(offset int64) int64 {
 	if origin, evicted, err := originOf(o.cp.fs, o.handle); evicted && err == nil {
 		return o.service.drain.NextData(o.ctx, origin, offset)
 	}
@@ -85,8 +85,8 @@ func (o *outgoing) NextData(offset int64) int64 {
 	return next
 }
 
-// notice keeps damage in the source apart from the drain's own failures.
-func (t *transfer) notice(path string, err error) error {
+// recordDamage keeps damage in the source apart from the drain's own failures.
+func (t *transfer) recordDamage(path string, err error) error {
 	if isDamage(err) {
 		problem := fmt.Sprintf("%q: %v", path, err)
 		t.damage.Store(&problem)
@@ -104,7 +104,7 @@ func manifestOf(cp checkpoint, now *transfer) (entries []drain.Entry, handles []
 			}
 		}
 		entries, handles = append(entries, entry), append(handles, file.Handle)
-		return now.notice(path, err)
+		return now.recordDamage(path, err)
 	})
 	return entries, handles, err
 }

@@ -14,7 +14,7 @@ const (
 	pageTime        = 100 * time.Millisecond
 )
 
-var errEnough = errors.New("stop the walk")
+var errStopWalk = errors.New("stop the walk")
 
 func (s *Service) examine(fs persist.Export, who vfs.Cred, dir vfs.Handle, sizes bool) (vfs.Checkpoint, error) {
 	at, err := locate(fs, dir)
@@ -100,11 +100,11 @@ func (s *Service) list(fs persist.Export, who vfs.Cred, request vfs.CheckpointRe
 		}
 		if len(page) == pageCheckpoints || time.Since(started) > pageTime {
 			cookie = listed.Cookie
-			return errEnough
+			return errStopWalk
 		}
 		return nil
 	})
-	if errors.Is(err, errEnough) {
+	if errors.Is(err, errStopWalk) {
 		err = nil
 	}
 	return page, cookie, err

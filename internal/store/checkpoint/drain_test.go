@@ -64,7 +64,7 @@ func TestADrainThatIsAwayCostsNoData(t *testing.T) {
 	bringBack := s.takeAway(drainDir)
 	s.refused(errOf(s.read("job/0/data")), vfs.ErrLater, "")
 	s.refused(errOf(s.latest(true)), vfs.ErrDrainAway, "")
-	s.service.outage.first = time.Now().Add(-outagePatience)
+	s.service.outage.first = time.Now().Add(-outageTimeout)
 	if _, err := s.read("job/0/data"); vfs.Errno(err) != syscall.EIO || errors.Is(err, vfs.ErrLater) {
 		t.Errorf("after a long outage a read gives %v", err)
 	}

@@ -25,7 +25,7 @@ type transfer struct {
 // that fails does not hold up the others.
 func (s *Service) drainParent(ctx context.Context, parent vfs.Handle) error {
 	defer s.pruner.wake(everything)
-	mark, err := s.awaitSurvey(ctx)
+	mark, err := s.awaitScan(ctx)
 	if err != nil {
 		return err
 	}
@@ -36,13 +36,13 @@ func (s *Service) drainParent(ctx context.Context, parent vfs.Handle) error {
 		}
 		failure := s.drainOne(ctx, cp, now, &mark)
 		s.endTransfer(cp, failure)
-		if rank = cp.rank() + 1; failure == nil && s.drainer.crowded() {
+		if rank = cp.rank() + 1; failure == nil && s.drainer.hasBacklog() {
 			s.drainer.wake(parent) // at the back of the queue
 			break
 		}
 	}
 	return withIndex(s, func(ix *index) error {
-		if f := ix.families[parent]; f != nil {
+		if f := ix.byParent[parent]; f != nil {
 			if i := slices.IndexFunc(f.toDrain, func(e *entry) bool { return e.failure != nil }); i >= 0 {
 				return f.toDrain[i].failure
 			}
@@ -57,7 +57,7 @@ func (s *Service) beginTransfer(parent vfs.Handle, rank uint64) (checkpoint, *tr
 	ix, now := &s.index, time.Now()
 	ix.mu.Lock()
 	defer ix.mu.Unlock()
-	f := ix.families[parent]
+	f := ix.byParent[parent]
 	if f == nil {
 		return checkpoint{}, nil
 	}
@@ -87,13 +87,13 @@ func (s *Service) endTransfer(cp checkpoint, failure error) {
 		e.retryAt = time.Now().Add(e.pause)
 		s.evictor.wake(everything) // which may have been waiting for it
 	}
-	ix.amend(e, func() { e.failure = failure })
+	ix.updateEntry(e, func() { e.failure = failure })
 	s.drainer.wake(e.parent) // it may have moved meanwhile, even to another parent
 }
 
 // drainProgress describes a checkpoint that needs the drain.
 func (s *Service) drainProgress(cp checkpoint) (doneBytes int64, problem string) {
-	ix, failure := &s.index, s.sighting.Load().unready
+	ix, failure := &s.index, s.drainStatus.Load().unready
 	ix.mu.Lock()
 	defer ix.mu.Unlock()
 	if now := ix.transfers[cp.seal.Sequence]; now != nil {
@@ -109,7 +109,7 @@ func (s *Service) drainProgress(cp checkpoint) (doneBytes int64, problem string)
 }
 
 func (s *Service) drainOne(ctx context.Context, cp checkpoint, now *transfer, mark *string) error {
-	if err := cmp.Or(cp.stands(), s.claim(ctx, mark)); err != nil {
+	if err := cmp.Or(cp.checkSealed(), s.claim(ctx, mark)); err != nil {
 		return err
 	}
 	if s.waitsToDrain(cp) {
@@ -125,10 +125,10 @@ func (s *Service) drainOne(ctx context.Context, cp checkpoint, now *transfer, ma
 	return s.recordPlace(cp, place, *mark, false)
 }
 
-// recordPlace notes what the drain was told, unless a survey has overtaken that.
+// recordPlace notes what the drain was told, unless a scan has overtaken that.
 func (s *Service) recordPlace(cp checkpoint, place drain.Place, mark string, copied bool) error {
-	s.surveying.Lock()
-	defer s.surveying.Unlock()
+	s.scanning.Lock()
+	defer s.scanning.Unlock()
 	if s.adoptionOf(cp.fs).Mark != mark {
 		return errReplaced
 	}
@@ -146,7 +146,7 @@ func (s *Service) copyOut(ctx context.Context, cp checkpoint, now *transfer, mar
 	resume := cp.Copy != ""
 	if !resume {
 		// If the checkpoint is withdrawn half way, this has its remains deleted.
-		if err := loosen(cp.fs, now.copy); err != nil {
+		if err := scheduleDelete(cp.fs, now.copy); err != nil {
 			return err
 		}
 		if err := s.update(&cp, func(r *record) { r.Copy = now.copy }); err != nil {
@@ -161,7 +161,7 @@ func (s *Service) copyOut(ctx context.Context, cp checkpoint, now *transfer, mar
 	if err = cmp.Or(err, s.expectMark(ctx, mark)); err != nil {
 		return err
 	}
-	if err := fasten(cp.fs, cp.Copy); err != nil {
+	if err := cancelDelete(cp.fs, cp.Copy); err != nil {
 		return err
 	}
 	if err := s.recordPlace(cp, place, mark, true); err != nil {

@@ -25,7 +25,7 @@ func (s *Service) evictAll(ctx context.Context, _ vfs.Handle) (err error) {
 			break
 		}
 		tried[cp.seal.Sequence] = true
-		if failure := s.evict(ctx, *cp); failure != nil && cp.stands() == nil {
+		if failure := s.evict(ctx, *cp); failure != nil && cp.checkSealed() == nil {
 			if s.suspect, err = cp, failure; s.checkPresence(ctx, *cp) != nil {
 				break // and so would all the others
 			}
@@ -60,35 +60,35 @@ func (s *Service) checkAgain(ctx context.Context, suspect checkpoint) error {
 // parent's newest is the one that a restart reads, so it goes only if a writer
 // is waiting, and no superseded one is on its way to the drain.
 func (s *Service) nextVictim(tried map[uint64]bool) *checkpoint {
-	var short, wanted []*shelf
-	for _, sh := range s.exports {
-		if s.pressure.wants(sh.name) {
-			short, wanted = append(short, sh), append(wanted, sh)
-		} else if runsLow(sh.fs) {
-			short = append(short, sh)
+	var short, wanted []*exportIndex
+	for _, ex := range s.exports {
+		if s.pressure.wants(ex.name) {
+			short, wanted = append(short, ex), append(wanted, ex)
+		} else if runsLow(ex.fs) {
+			short = append(short, ex)
 		}
 	}
-	oldest := func(shelves []*shelf, of func(*shelf) oldestFirst) (found *entry) {
-		for _, sh := range shelves {
-			list := of(sh)
+	oldest := func(exports []*exportIndex, of func(*exportIndex) oldestFirst) (found *entry) {
+		for _, ex := range exports {
+			list := of(ex)
 			if i := slices.IndexFunc(list, func(e *entry) bool { return !tried[e.seal.Sequence] }); i >= 0 && (found == nil || list[i].rank < found.rank) {
 				found = list[i]
 			}
 		}
 		return found
 	}
-	coming := func(sh *shelf) bool { return sh.supersededDraining > 0 && s.sighting.Load().unready == nil }
+	coming := func(ex *exportIndex) bool { return ex.supersededDraining > 0 && s.drainStatus.Load().unready == nil }
 	return withIndex(s, func(ix *index) *checkpoint {
 		for {
-			e := oldest(short, func(sh *shelf) oldestFirst { return sh.superseded })
+			e := oldest(short, func(ex *exportIndex) oldestFirst { return ex.superseded })
 			if e == nil && !slices.ContainsFunc(wanted, coming) {
-				e = oldest(wanted, func(sh *shelf) oldestFirst { return sh.newest })
+				e = oldest(wanted, func(ex *exportIndex) oldestFirst { return ex.newest })
 			}
 			if e == nil {
 				return nil
 			}
 			// It is not superseded by one that has been removed.
-			if newest := ix.families[e.parent].newest; !s.dropped(e) && (newest == nil || !s.dropped(newest)) {
+			if newest := ix.byParent[e.parent].newest; !s.dropped(e) && (newest == nil || !s.dropped(newest)) {
 				return new(e.checkpoint)
 			}
 		}
@@ -155,7 +155,7 @@ func evictFile(cp checkpoint, file vfs.Entry, origin drain.Origin) error {
 	if current, _, err := originOf(cp.fs, file.Handle); current.Copy == origin.Copy || err != nil {
 		return err
 	}
-	if err := cp.stands(); err != nil {
+	if err := cp.checkSealed(); err != nil {
 		return err
 	}
 	if origin.Size != file.Attr.Size {

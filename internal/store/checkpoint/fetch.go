@@ -11,8 +11,8 @@ import (
 	"github.com/crfs/crfs/internal/vfs"
 )
 
-// outagePatience is how long readers of evicted data wait for the drain.
-const outagePatience = time.Minute
+// outageTimeout is how long readers of evicted data wait for the drain.
+const outageTimeout = time.Minute
 
 var errNoDrain = errors.New("its data is in a drain that this server was not given; start crfsd with --drain")
 
@@ -27,7 +27,7 @@ func (o *outage) lasted() time.Duration {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	now := time.Now()
-	if now.Sub(o.last) > 3*outagePatience { // longer than any one attempt takes to fail
+	if now.Sub(o.last) > 3*outageTimeout { // longer than any one attempt takes to fail
 		o.first = now
 	}
 	o.last = now
@@ -57,7 +57,7 @@ func (s *Service) ReadEvicted(stored, into []byte, offset int64) error {
 	case errors.Is(err, drain.ErrDamaged):
 		s.markInBackground(func() error { return s.copyDamaged(origin.Copy, err) })
 		return fmt.Errorf("%s: %w", err.Error(), vfs.ErrChecksum)
-	case s.life.Err() != nil || !errors.Is(err, drain.ErrNoCopy) && s.outage.lasted() < outagePatience:
+	case s.life.Err() != nil || !errors.Is(err, drain.ErrNoCopy) && s.outage.lasted() < outageTimeout:
 		return fmt.Errorf("%w: the file is evicted, and waits for the drain: %s", vfs.ErrLater, err.Error())
 	}
 	if logged, _ := s.unreadable.ContainsOrAdd(origin.Copy, struct{}{}); !logged {

@@ -286,7 +286,7 @@ func (s *site) unfinished() chan struct{} {
 
 // retry has the workers look at the drain again at once.
 func (s *site) retry() {
-	s.service.surveyor.wake(everything)
+	s.service.scanner.wake(everything)
 	s.service.pruner.wake(everything)
 }
 

@@ -43,8 +43,8 @@ func TestTheNotesAndOriginsOfFormatOneAreRead(t *testing.T) {
 	p, err := readNote[policy](s.fs, s.fs.Root(), policyNote)
 	expectStored(t, p, err, policy{Keep: 3, PruneDrain: true, CommitOn: []byte("done"), CommitOnRename: []byte("step-*"), UID: 7, Groups: []uint32{8, 9}})
 	a, err := readNote[adoption](s.fs, s.fs.Root(), adoptionNote)
-	expectStored(t, a, err, adoption{From: "/drain", Mark: "mark-1", LastOrder: 7, Surveyed: true, Done: true})
-	for prefix, want := range map[string]drain.ID{looseNote: "copy-2", unplacedNote: "copy-3"} {
+	expectStored(t, a, err, adoption{From: "/drain", Mark: "mark-1", LastOrder: 7, Scanned: true, Done: true})
+	for prefix, want := range map[string]drain.ID{pendingDeleteNote: "copy-2", unplacedNote: "copy-3"} {
 		ids, err := notedCopies(s.fs, prefix)
 		expectStored(t, ids, err, []drain.ID{want})
 	}

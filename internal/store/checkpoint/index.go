@@ -21,7 +21,7 @@ type index struct {
 	mu        sync.Mutex // never held over I/O, or the walk of a tree
 	byDir     map[vfs.Handle]*entry
 	byCopy    map[drain.ID]*entry
-	families  map[vfs.Handle]*family // by parent
+	byParent  map[vfs.Handle]*siblings
 	beneath   map[step]map[*entry]struct{}
 	transfers map[uint64]*transfer // by the seal's sequence
 
@@ -29,8 +29,8 @@ type index struct {
 	withdrawals             uint64 // of the store's, those that have left no entry behind
 }
 
-// shelf is an export's part of the index.
-type shelf struct {
+// exportIndex is an export's part of the index.
+type exportIndex struct {
 	fs       persist.Export
 	name     string
 	readOnly bool
@@ -43,14 +43,14 @@ type shelf struct {
 	supersededDraining int
 }
 
-// family is the checkpoints in one parent.
-type family struct {
-	shelf   *shelf
-	members oldestFirst
-	toDrain oldestFirst
-	good    map[rights]int // how many members are whole and not hidden
-	newest  *entry         // the one that a restart reads, if any
-	swept   bool           // no removal in the parent is half done; only its retention pass uses this
+// siblings are the checkpoints in one parent.
+type siblings struct {
+	exportIndex *exportIndex
+	members     oldestFirst
+	toDrain     oldestFirst
+	good        map[rights]int // how many members are whole and not hidden
+	newest      *entry         // the one that a restart reads, if any
+	swept       bool           // no removal in the parent is half done; only its retention pass uses this
 }
 
 // step is a directory on the way to a checkpoint, or with a name, its place in
@@ -61,9 +61,9 @@ type step struct {
 }
 
 type entry struct {
-	standing
-	rank  uint64
-	shelf *shelf
+	status
+	rank        uint64
+	exportIndex *exportIndex
 	checkpoint
 	location
 	steps  []step
@@ -78,8 +78,8 @@ type entry struct {
 	retryAt time.Time
 }
 
-// standing is what the workers go by.
-type standing struct {
+// status is what the workers go by.
+type status struct {
 	whole      bool // not known to be damaged
 	drained    bool
 	waiting    bool // to drain
@@ -89,8 +89,8 @@ type standing struct {
 	superseded bool
 }
 
-func (st standing) hidden() bool     { return st.working || st.setAside }
-func (st standing) needsDrain() bool { return !st.working && (st.waiting || st.misplaced) }
+func (st status) hidden() bool     { return st.working || st.setAside }
+func (st status) needsDrain() bool { return !st.working && (st.waiting || st.misplaced) }
 
 type oldestFirst []*entry
 
@@ -113,12 +113,12 @@ func (l *oldestFirst) count(e *entry, sign int) {
 
 // count files an entry everywhere, or with a sign of -1 takes it out.
 func (ix *index) count(e *entry, sign int) {
-	f := ix.families[e.parent]
+	f := ix.byParent[e.parent]
 	if f == nil {
-		f = &family{shelf: e.shelf, good: map[rights]int{}}
-		ix.families[e.parent] = f
+		f = &siblings{exportIndex: e.exportIndex, good: map[rights]int{}}
+		ix.byParent[e.parent] = f
 	}
-	e.shelf.count += sign
+	e.exportIndex.count += sign
 	f.members.count(e, sign)
 	if e.needsDrain() {
 		f.toDrain.count(e, sign)
@@ -133,8 +133,8 @@ func (ix *index) count(e *entry, sign int) {
 	} else if e.waiting {
 		ix.waitingToDrain += sign
 	}
-	e.shelve(sign)
-	f.elect()
+	e.countEvictable(sign)
+	f.updateNewest()
 	if sign > 0 {
 		ix.addKeys(e)
 	} else {
@@ -143,8 +143,8 @@ func (ix *index) count(e *entry, sign int) {
 }
 
 func (ix *index) forgetIfEmpty(parent vfs.Handle) {
-	if len(ix.families[parent].members) == 0 {
-		delete(ix.families, parent)
+	if len(ix.byParent[parent].members) == 0 {
+		delete(ix.byParent, parent)
 	}
 }
 
@@ -171,54 +171,54 @@ func (ix *index) removeKeys(e *entry) {
 	}
 }
 
-// shelve is the part of count that eviction goes by.
-func (e *entry) shelve(sign int) {
-	sh := e.shelf
+// countEvictable is the part of count that eviction goes by.
+func (e *entry) countEvictable(sign int) {
+	ex := e.exportIndex
 	if e.Evicted || !e.drained && !e.needsDrain() {
 		return
 	}
 	if e.contents == nil {
-		sh.unmeasured += sign
+		ex.unmeasured += sign
 	} else {
-		sh.freeableBytes += int64(sign) * e.contents.residentBytes
+		ex.freeableBytes += int64(sign) * e.contents.residentBytes
 	}
 	switch {
 	case e.drained && e.superseded:
-		sh.superseded.count(e, sign)
+		ex.superseded.count(e, sign)
 	case e.drained:
-		sh.newest.count(e, sign)
+		ex.newest.count(e, sign)
 	case e.superseded && e.failure == nil:
-		sh.supersededDraining += sign
+		ex.supersededDraining += sign
 	}
 }
 
-// amend changes what shelve goes by, in an entry that may have been dropped.
-func (ix *index) amend(e *entry, change func()) {
+// updateEntry changes what countEvictable goes by, in an entry that may have been dropped.
+func (ix *index) updateEntry(e *entry, change func()) {
 	if ix.byDir[e.seal.Dir] == e {
-		e.shelve(-1)
-		defer e.shelve(+1)
+		e.countEvictable(-1)
+		defer e.countEvictable(+1)
 	}
 	change()
 }
 
-// elect marks the newest member, and all others as superseded.
-func (f *family) elect() {
+// updateNewest marks the newest member, and all others as superseded.
+func (f *siblings) updateNewest() {
 	newest := f.last(func(e *entry) bool { return e.whole && !e.hidden() })
 	if newest == f.newest {
 		return
 	}
 	for _, e := range []*entry{f.newest, newest} {
 		if e != nil && f.has(e) {
-			e.shelve(-1)
+			e.countEvictable(-1)
 			e.superseded = e != newest
-			e.shelve(+1)
+			e.countEvictable(+1)
 		}
 	}
 	f.newest = newest
 }
 
 // last returns the newest member that passes a test, or nil.
-func (f *family) last(test func(*entry) bool) *entry {
+func (f *siblings) last(test func(*entry) bool) *entry {
 	for _, e := range slices.Backward(f.members) {
 		if test(e) {
 			return e
@@ -227,7 +227,7 @@ func (f *family) last(test func(*entry) bool) *entry {
 	return nil
 }
 
-func (f *family) has(e *entry) bool {
+func (f *siblings) has(e *entry) bool {
 	for _, member := range f.members[f.members.search(e.rank):] {
 		if member == e || member.rank != e.rank {
 			return member == e

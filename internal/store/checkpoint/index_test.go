@@ -58,14 +58,14 @@ func (s *site) summary() string {
 			}
 			return all
 		}
-		families := map[vfs.Handle][]string{}
-		for parent, f := range ix.families {
-			families[parent] = append(paths(f.members), paths(f.toDrain)...)
+		byParent := map[vfs.Handle][]string{}
+		for parent, f := range ix.byParent {
+			byParent[parent] = append(paths(f.members), paths(f.toDrain)...)
 		}
-		sh := s.service.exports[0]
-		return fmt.Sprintf("%q %v", families, []any{
+		ex := s.service.exports[0]
+		return fmt.Sprintf("%q %v", byParent, []any{
 			stats.Checkpoints, stats.Damaged, stats.WaitingToDrain, len(ix.beneath), len(ix.byCopy), len(ix.transfers),
-			sh.count, sh.freeableBytes, sh.unmeasured, sh.supersededDraining, paths(sh.superseded), paths(sh.newest),
+			ex.count, ex.freeableBytes, ex.unmeasured, ex.supersededDraining, paths(ex.superseded), paths(ex.newest),
 		})
 	})
 }

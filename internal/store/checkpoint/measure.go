@@ -63,7 +63,7 @@ func (s *Service) contentsOf(cp checkpoint) (contents, error) {
 func (s *Service) setContents(e *entry, total *contents) {
 	s.index.mu.Lock()
 	defer s.index.mu.Unlock()
-	s.index.amend(e, func() { e.contents = total })
+	s.index.updateEntry(e, func() { e.contents = total })
 }
 
 // remeasure follows the eviction of some of a checkpoint's files.

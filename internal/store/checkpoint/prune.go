@@ -11,41 +11,41 @@ import (
 	"github.com/crfs/crfs/persist"
 )
 
-// loosen has a copy deleted once nothing needs it, and fasten takes that back.
-func loosen(fs persist.Export, id drain.ID) error {
-	return writeNote(fs, fs.Root(), looseNote+string(id), true)
+// scheduleDelete has a copy deleted once nothing needs it, and cancelDelete takes that back.
+func scheduleDelete(fs persist.Export, id drain.ID) error {
+	return writeNote(fs, fs.Root(), pendingDeleteNote+string(id), true)
 }
 
-func fasten(fs persist.Export, id drain.ID) error {
-	return fs.SetNote(fs.Root(), looseNote+string(id), nil)
+func cancelDelete(fs persist.Export, id drain.ID) error {
+	return fs.SetNote(fs.Root(), pendingDeleteNote+string(id), nil)
 }
 
-// deleteLoose is the pruner's pass. It spares a copy while any file still reads
+// deleteScheduled is the pruner's pass. It spares a copy while any file still reads
 // from it, such as one in a restored directory.
-func (s *Service) deleteLoose(ctx context.Context, _ vfs.Handle) (err error) {
-	survey := sync.OnceValues(func() (string, error) { return s.awaitSurvey(ctx) })
-	for _, sh := range s.exports {
-		loose, failure := notedCopies(sh.fs, looseNote)
+func (s *Service) deleteScheduled(ctx context.Context, _ vfs.Handle) (err error) {
+	scanDrain := sync.OnceValues(func() (string, error) { return s.awaitScan(ctx) })
+	for _, ex := range s.exports {
+		scheduled, failure := notedCopies(ex.fs, pendingDeleteNote)
 		err = cmp.Or(err, failure)
-		for _, id := range loose {
+		for _, id := range scheduled {
 			if s.isNeeded(id) {
 				continue
 			}
-			mark, failure := survey()
+			mark, failure := scanDrain()
 			if failure != nil {
 				return failure
 			}
-			if s.isNeeded(id) { // the survey has adopted it
+			if s.isNeeded(id) { // the scan has adopted it
 				continue
 			}
 			// Its checkpoint may have finished draining, and then gone, since the listing.
-			if still, failure := readNote[bool](sh.fs, sh.fs.Root(), looseNote+string(id)); !still {
+			if still, failure := readNote[bool](ex.fs, ex.fs.Root(), pendingDeleteNote+string(id)); !still {
 				err = cmp.Or(err, failure)
 				continue
 			}
 			if failure := cmp.Or(s.drain.Delete(ctx, id), s.expectMark(ctx, mark)); failure != nil {
 				err = cmp.Or(err, fmt.Errorf("delete %s: %w", s.drain.FilesOf(id), failure))
-			} else if failure := fasten(sh.fs, id); failure != nil {
+			} else if failure := cancelDelete(ex.fs, id); failure != nil {
 				return failure
 			}
 		}

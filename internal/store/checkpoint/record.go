@@ -14,12 +14,12 @@ import (
 
 // The keys of the notes, which hold JSON.
 const (
-	recordNote   = "checkpoint" // on a checkpoint
-	policyNote   = "policy"     // on a parent
-	refusalNote  = "refusal"    // on a directory that stayed uncommitted: why
-	adoptionNote = "adoption"   // on an export's root
-	looseNote    = "loose/"     // likewise, with the ID of a copy to delete once nothing needs it
-	unplacedNote = "unplaced/"  // likewise, with the ID of a copy whose place cannot be read
+	recordNote        = "checkpoint" // on a checkpoint
+	policyNote        = "policy"     // on a parent
+	refusalNote       = "refusal"    // on a directory that stayed uncommitted: why
+	adoptionNote      = "adoption"   // on an export's root
+	pendingDeleteNote = "loose/"     // likewise, with the ID of a copy to delete once nothing needs it
+	unplacedNote      = "unplaced/"  // likewise, with the ID of a copy whose place cannot be read
 )
 
 var errWithdrawn = errors.New("the checkpoint has been withdrawn")
@@ -110,9 +110,9 @@ func (cp checkpoint) committed() time.Time {
 	return time.Unix(0, int64(cp.seal.Time))
 }
 
-// stands fails if the seal is gone. A sealed tree cannot change, so success
+// checkSealed fails if the seal is gone. A sealed tree cannot change, so success
 // also vouches for all that has been read from it so far.
-func (cp checkpoint) stands() error {
+func (cp checkpoint) checkSealed() error {
 	if seal, sealed := cp.fs.SealOf(cp.seal.Dir); !sealed || seal.Sequence != cp.seal.Sequence {
 		return errWithdrawn
 	}
@@ -123,7 +123,7 @@ func (cp checkpoint) stands() error {
 func (s *Service) update(cp *checkpoint, change func(*record)) error {
 	s.records.Lock()
 	defer s.records.Unlock()
-	if err := cp.stands(); err != nil {
+	if err := cp.checkSealed(); err != nil {
 		return err
 	}
 	*cp = load(cp.fs, cp.seal)

@@ -12,7 +12,7 @@ import (
 // buildIndex wakes the workers for all that it finds.
 func (s *Service) buildIndex() {
 	s.index = index{
-		byDir: map[vfs.Handle]*entry{}, byCopy: map[drain.ID]*entry{}, families: map[vfs.Handle]*family{},
+		byDir: map[vfs.Handle]*entry{}, byCopy: map[drain.ID]*entry{}, byParent: map[vfs.Handle]*siblings{},
 		beneath: map[step]map[*entry]struct{}{}, transfers: map[uint64]*transfer{}, withdrawals: s.store.Withdrawals(),
 	}
 	for _, e := range s.exports {
@@ -22,11 +22,11 @@ func (s *Service) buildIndex() {
 	}
 }
 
-// shelfOf returns nil for an export that the service does not look after.
-func (s *Service) shelfOf(fs persist.Export) *shelf {
-	for _, sh := range s.exports {
-		if sh.name == fs.Name() {
-			return sh
+// exportIndexOf returns nil for an export that the service does not look after.
+func (s *Service) exportIndexOf(fs persist.Export) *exportIndex {
+	for _, ex := range s.exports {
+		if ex.name == fs.Name() {
+			return ex
 		}
 	}
 	return nil
@@ -38,11 +38,11 @@ func (s *Service) refresh(fs persist.Export, dir vfs.Handle) *entry {
 	ix := &s.index
 	ix.mu.Lock()
 	defer ix.mu.Unlock()
-	sh, e := s.shelfOf(fs), ix.byDir[dir]
-	if sh == nil {
+	ex, e := s.exportIndexOf(fs), ix.byDir[dir]
+	if ex == nil {
 		return nil
 	}
-	cp, sealed := find(sh.fs, dir)
+	cp, sealed := find(ex.fs, dir)
 	if e != nil && e.seal != cp.seal {
 		s.drop(e)
 		e = nil
@@ -61,15 +61,15 @@ func (s *Service) refresh(fs persist.Export, dir vfs.Handle) *entry {
 		if s.unnoticedWithdrawals() > uint64(len(ix.byDir)/2) {
 			s.dropWithdrawn()
 		}
-		e = &entry{shelf: sh, rights: rightsOf(attr)}
+		e = &entry{exportIndex: ex, rights: rightsOf(attr)}
 	} else {
 		ix.count(e, -1)
 		defer ix.forgetIfEmpty(e.parent)
 	}
-	was, moved := e.standing, at != e.location
-	was.superseded = true // which is for its family to say
+	was, moved := e.status, at != e.location
+	was.superseded = true // updateNewest decides that
 	e.checkpoint, e.rank, e.location, e.steps = cp, cp.rank(), at, steps
-	e.standing = standing{
+	e.status = status{
 		whole: cp.Damage == "", drained: s.isDrained(cp), waiting: s.waitsToDrain(cp), superseded: true,
 		misplaced: s.isDrained(cp) && string(cp.Placed) != at.path, working: isWork(at.name), setAside: vfs.IsSetAside(at.name),
 	}
@@ -84,7 +84,7 @@ func (s *Service) refresh(fs persist.Export, dir vfs.Handle) *entry {
 	if e.needsDrain() && (moved || !was.needsDrain()) {
 		s.drainer.wake(at.parent)
 	}
-	if (moved || e.standing != was) && !e.working {
+	if (moved || e.status != was) && !e.working {
 		s.retainer.wake(at.parent)
 	}
 	if s.drain != nil {
@@ -127,7 +127,7 @@ func (s *Service) drop(e *entry) {
 
 // dropped drops an entry if it is stale.
 func (s *Service) dropped(e *entry) bool {
-	stale := e.stands() != nil
+	stale := e.checkSealed() != nil
 	if stale {
 		s.drop(e)
 	}

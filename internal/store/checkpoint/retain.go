@@ -17,24 +17,24 @@ import (
 
 const (
 	removingPrefix = workPrefix + "removing-"
-	// retentionPatience lets a listing that follows a small commit show the
+	// retentionTimeout lets a listing that follows a small commit show the
 	// policy's effect, and costs a large one next to nothing.
-	retentionPatience = 100 * time.Millisecond
+	retentionTimeout = 100 * time.Millisecond
 )
 
 func (s *Service) awaitRetention(fs persist.Export, dir vfs.Handle) {
 	if parent, err := fs.Lookup(root, dir, ".."); err == nil && policyOver(fs, dir).Keep > 0 {
-		s.retainer.await(parent.Handle, retentionPatience)
+		s.retainer.await(parent.Handle, retentionTimeout)
 	}
 }
 
 // retainParent is the retainer's pass.
 func (s *Service) retainParent(ctx context.Context, parent vfs.Handle) error {
-	f := withIndex(s, func(ix *index) *family { return ix.families[parent] })
-	if f == nil || f.shelf.readOnly {
+	f := withIndex(s, func(ix *index) *siblings { return ix.byParent[parent] })
+	if f == nil || f.exportIndex.readOnly {
 		return nil
 	}
-	fs := f.shelf.fs
+	fs := f.exportIndex.fs
 	attr, err := fs.GetAttr(root, parent)
 	p, noteErr := readNote[policy](fs, parent, policyNote)
 	if err = cmp.Or(err, noteErr); err == nil && p.Keep > 0 {
@@ -50,13 +50,13 @@ func (s *Service) retainParent(ctx context.Context, parent vfs.Handle) error {
 	return err
 }
 
-// surplus returns the newest checkpoint that is not known to be damaged, and
+// expired returns the newest checkpoint that is not known to be damaged, and
 // those that the policy no longer wants. Pruning spares the newest whole copy in
 // the drain, which is all that would outlive the store.
-func (s *Service) surplus(parent vfs.Entry, p policy) (newest checkpoint, surplus []checkpoint) {
+func (s *Service) expired(parent vfs.Entry, p policy) (newest checkpoint, expired []checkpoint) {
 	s.index.mu.Lock()
 	defer s.index.mu.Unlock()
-	f := s.index.families[parent.Handle]
+	f := s.index.byParent[parent.Handle]
 	if f == nil || len(f.members) <= p.Keep {
 		return newest, nil
 	}
@@ -91,29 +91,29 @@ func (s *Service) surplus(parent vfs.Entry, p policy) (newest checkpoint, surplu
 			break
 		}
 		if !e.waiting && e != newestCopy {
-			surplus = append(surplus, e.checkpoint)
+			expired = append(expired, e.checkpoint)
 		}
 	}
-	return f.last(func(e *entry) bool { return governed(e) && e.whole }).checkpoint, surplus
+	return f.last(func(e *entry) bool { return governed(e) && e.whole }).checkpoint, expired
 }
 
 // retain removes nothing until it has seen that a checkpoint which stays is whole.
 func (s *Service) retain(ctx context.Context, dir vfs.Entry, p policy) error {
 	parent := dir.Handle
-	newest, surplus := s.surplus(dir, p)
-	if len(surplus) == 0 {
+	newest, expired := s.expired(dir, p)
+	if len(expired) == 0 {
 		return nil
 	}
-	if whole, err := s.proveWhole(ctx, newest); err != nil || !whole {
+	if whole, err := s.checkIntact(ctx, newest); err != nil || !whole {
 		if err == nil || isGone(err) {
 			s.retainer.wake(parent) // to count again without it
 		}
 		return err
 	}
-	for _, cp := range surplus {
+	for _, cp := range expired {
 		// Verifying takes time, in which anything may have changed.
 		at, err := locate(newest.fs, newest.seal.Dir)
-		if err != nil || at.parent != parent || newest.stands() != nil || policyOver(cp.fs, cp.seal.Dir).public() != p.public() {
+		if err != nil || at.parent != parent || newest.checkSealed() != nil || policyOver(cp.fs, cp.seal.Dir).public() != p.public() {
 			s.retainer.wake(parent)
 			return nil
 		}
@@ -124,8 +124,8 @@ func (s *Service) retain(ctx context.Context, dir vfs.Entry, p policy) error {
 	return nil
 }
 
-// proveWhole marks a checkpoint that is not.
-func (s *Service) proveWhole(ctx context.Context, cp checkpoint) (bool, error) {
+// checkIntact marks a checkpoint that is not.
+func (s *Service) checkIntact(ctx context.Context, cp checkpoint) (bool, error) {
 	if cp.Evicted && s.isDrained(cp) {
 		if _, err := s.drain.Confirm(ctx, cp.Copy, s.parallel); !errors.Is(err, drain.ErrDamaged) {
 			return err == nil, err
@@ -146,7 +146,7 @@ func (s *Service) remove(cp checkpoint, parent vfs.Handle, prune bool) error {
 		return err
 	}
 	if prune && cp.Copy != "" {
-		if err := loosen(cp.fs, cp.Copy); err != nil {
+		if err := scheduleDelete(cp.fs, cp.Copy); err != nil {
 			return err
 		}
 	}
@@ -158,9 +158,9 @@ func (s *Service) remove(cp checkpoint, parent vfs.Handle, prune bool) error {
 	if err != nil {
 		return err
 	}
-	if moved.Handle != cp.seal.Dir || cp.stands() != nil {
+	if moved.Handle != cp.seal.Dir || cp.checkSealed() != nil {
 		// Its owner renamed or reopened it at the last moment.
-		return errors.Join(fasten(cp.fs, cp.Copy), s.renameOwn(cp.fs, parent, hidden, at.name))
+		return errors.Join(cancelDelete(cp.fs, cp.Copy), s.renameOwn(cp.fs, parent, hidden, at.name))
 	}
 	defer s.removed(cp.fs, cp.seal.Dir)
 	if err := errors.Join(removeTree(cp.fs, parent, hidden, moved), s.store.Sync()); err != nil {

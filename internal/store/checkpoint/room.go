@@ -11,10 +11,10 @@ import (
 
 const (
 	// urgency is how long after a writer found no room the drain goes flat out.
-	urgency = 2 * time.Second
+	urgentFor = 2 * time.Second
 	// A writer that has not asked for this long waits no more. A stock NFS client
 	// asks every 5 s.
-	askPatience = 6 * time.Second
+	askTimeout = 6 * time.Second
 	// The store takes room in zones, so freeing less than this is unlikely to yield any.
 	leastUsefulBytes = 64 << 10
 )
@@ -30,14 +30,14 @@ type pressure struct {
 func (p *pressure) recent() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return time.Since(p.last) < urgency
+	return time.Since(p.last) < urgentFor
 }
 
 // lasted returns for how long writers have been waiting, if any are.
 func (p *pressure) lasted() (_ time.Duration, waiting bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if time.Since(p.last) > askPatience {
+	if time.Since(p.last) > askTimeout {
 		return 0, false
 	}
 	return time.Since(p.first), true
@@ -47,7 +47,7 @@ func (p *pressure) add(export string, overQuota bool, bytes int64) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	now := time.Now()
-	if now.Sub(p.last) > askPatience {
+	if now.Sub(p.last) > askTimeout {
 		p.first, p.storeBytes, p.quotaBytes = now, 0, map[string]int64{}
 	}
 	if p.last = now; overQuota {
@@ -61,7 +61,7 @@ func (p *pressure) add(export string, overQuota bool, bytes int64) {
 func (p *pressure) wants(export string) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return time.Since(p.last) < urgency && (p.storeBytes > 0 || p.quotaBytes[export] > 0)
+	return time.Since(p.last) < urgentFor && (p.storeBytes > 0 || p.quotaBytes[export] > 0)
 }
 
 // relieve counts room that has been made. A writer that it does not serve will ask again.
@@ -105,9 +105,9 @@ func (s *Service) freeable(short persist.Shortage) (bytes int64, measured, stale
 	s.index.mu.Lock()
 	defer s.index.mu.Unlock()
 	measured = true
-	for _, sh := range s.exports {
-		if !short.OverQuota || sh.name == short.Export {
-			bytes, measured = bytes+sh.freeableBytes, measured && sh.unmeasured == 0
+	for _, ex := range s.exports {
+		if !short.OverQuota || ex.name == short.Export {
+			bytes, measured = bytes+ex.freeableBytes, measured && ex.unmeasured == 0
 		}
 	}
 	return bytes, measured, short.Withdrawals > s.index.withdrawals

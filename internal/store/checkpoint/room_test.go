@@ -16,7 +16,7 @@ import (
 	"github.com/crfs/crfs/internal/vfs"
 )
 
-// fill writes until it is refused or put off, and returns why.
+// fill writes until it is refused or deferred, and returns why.
 func (s *site) fill(file vfs.File) error {
 	s.settle()
 	for offset := int64(0); ; offset += mebibyte / 4 {
@@ -164,13 +164,13 @@ func TestAParentsSlowCheckpointHoldsUpNoOthers(t *testing.T) {
 func TestMoreParentsThanLanesAllDrain(t *testing.T) {
 	s, drainDir := drainedSite(t)
 	bringBack := s.takeAway(drainDir)
-	for i := range 3 * drainLanes {
+	for i := range 3 * drainRunners {
 		s.saveIn(fmt.Sprint("jobs/", i/2), i, 10)
 	}
 	bringBack()
 	s.retry()
 	rig.Eventually(t, "all have drained", func() bool { return s.service.Stats().WaitingToDrain == 0 })
-	if s.copies() != 3*drainLanes {
+	if s.copies() != 3*drainRunners {
 		t.Errorf("the drain holds %d copies", s.copies())
 	}
 }

@@ -34,12 +34,12 @@ import (
 
 const (
 	defaultParallel = 4
-	// startPatience is how long a new server waits for the drain's checkpoints,
+	// startTimeout is how long a new server waits for the drain's checkpoints,
 	// so that its first client normally finds them in place.
-	startPatience = 5 * time.Second
-	remembered    = 4096 // entries in each cache
+	startTimeout = 5 * time.Second
+	cacheEntries = 4096
 	// How many directories each worker serves at once.
-	drainLanes, retentionLanes, measureLanes = 64, 4, 2
+	drainRunners, retentionRunners, measureRunners = 64, 4, 2
 )
 
 // root is the service's own identity.
@@ -65,7 +65,7 @@ type Config struct {
 // Service is safe for concurrent use.
 type Service struct {
 	store    *persist.Store
-	exports  []*shelf
+	exports  []*exportIndex
 	drain    *drain.Drain // nil if there is none
 	parallel int
 	spare    chan struct{} // the files at once that the parents share
@@ -73,25 +73,25 @@ type Service struct {
 	present  func(persist.SessionID) bool
 	log      *slog.Logger
 
-	drainer, retainer         *worker // by parent
-	measurer                  *worker // by checkpoint
-	surveyor, pruner, evictor *worker
-	index                     index
-	verifications             verifications
-	triggers                  triggers
-	pressure                  pressure
+	drainer, retainer        *worker // by parent
+	measurer                 *worker // by checkpoint
+	scanner, pruner, evictor *worker
+	index                    index
+	verifications            verifications
+	triggers                 triggers
+	pressure                 pressure
 
-	records     sync.Mutex   // makes a change to a record, or to a policy, atomic
-	surveying   sync.Mutex   // the same for adoption and the drain's mark; taken before records
-	marking     sync.RWMutex // shared by the marks of damage that are under way
-	waits       *lru.Cache[waiter, wait]
-	knownDamage *lru.Cache[vfs.Handle, struct{}]
-	unreadable  *lru.Cache[drain.ID, struct{}] // copies that have been logged as such
-	sighting    atomic.Pointer[sighting]
-	suspect     *checkpoint // the evictor's last failure
-	outage      outage
-	unnoted     rate.Sometimes // spaces the warnings about a refusal that could not be noted
-	counters    counters
+	records      sync.Mutex   // makes a change to a record, or to a policy, atomic
+	scanning     sync.Mutex   // the same for adoption and the drain's mark; taken before records
+	marking      sync.RWMutex // shared by the marks of damage that are under way
+	waits        *lru.Cache[waiter, wait]
+	knownDamage  *lru.Cache[vfs.Handle, struct{}]
+	unreadable   *lru.Cache[drain.ID, struct{}] // copies that have been logged as such
+	drainStatus  atomic.Pointer[drainStatus]
+	suspect      *checkpoint // the evictor's last failure
+	outage       outage
+	noteWarnings rate.Sometimes // spaces the warnings about a refusal that could not be noted
+	counters     counters
 
 	life       context.Context
 	stop       context.CancelFunc
@@ -99,7 +99,8 @@ type Service struct {
 	background sync.WaitGroup
 }
 
-// Start becomes the store's tier and starts the workers. Renames must then go through [Service.Rename].
+// Start becomes the store's tier and starts the workers. Renames must then go through
+// [Service.Rename].
 func Start(store *persist.Store, exports []Export, config Config) (*Service, error) {
 	s := &Service{
 		store: store, drain: config.Drain, parallel: cmp.Or(config.Parallel, defaultParallel), present: config.Present,
@@ -107,7 +108,7 @@ func Start(store *persist.Store, exports []Export, config Config) (*Service, err
 		knownDamage: newCache[vfs.Handle, struct{}](), unreadable: newCache[drain.ID, struct{}](),
 	}
 	for _, e := range exports {
-		s.exports = append(s.exports, &shelf{fs: e.Export, name: e.Name(), readOnly: e.ReadOnly})
+		s.exports = append(s.exports, &exportIndex{fs: e.Export, name: e.Name(), readOnly: e.ReadOnly})
 	}
 	if s.present == nil {
 		s.present = func(persist.SessionID) bool { return true }
@@ -116,25 +117,25 @@ func Start(store *persist.Store, exports []Export, config Config) (*Service, err
 	s.life, s.stop = context.WithCancel(context.Background())
 	s.pacer = newPacer(config.BytesPerSecond, store.WrittenBytes, s.pressure.recent)
 	s.verifications = verifications{turns: make(chan struct{}, parallelVerifiers), byTicket: map[uint64]*verification{}}
-	s.unnoted.Interval = remindAfter
-	s.sighting.Store(&sighting{})
-	s.surveyor, s.drainer = s.newWorker("reading the drain", s.adoptAll), s.newWorker("drain", s.drainParent)
-	s.pruner, s.evictor = s.newWorker("pruning the drain", s.deleteLoose), s.newWorker("eviction", s.evictAll)
+	s.noteWarnings.Interval = remindAfter
+	s.drainStatus.Store(&drainStatus{})
+	s.scanner, s.drainer = s.newWorker("reading the drain", s.adoptAll), s.newWorker("drain", s.drainParent)
+	s.pruner, s.evictor = s.newWorker("pruning the drain", s.deleteScheduled), s.newWorker("eviction", s.evictAll)
 	s.retainer, s.measurer = s.newWorker("retention", s.retainParent), s.newWorker("measuring", s.measureAhead)
 	s.buildIndex()
 	store.SetTier(s)
 	adopting := s.anyAdoption(func(a adoption) bool { return !a.Done })
-	stranger := s.anyAdoption(func(a adoption) bool { return a.From == "" })
+	unknownDrain := s.anyAdoption(func(a adoption) bool { return a.From == "" })
 	if s.drain != nil {
-		s.surveyor.wake(everything)
+		s.scanner.wake(everything)
 		s.pruner.wake(everything)
 	}
-	for w, lanes := range s.workers() {
-		w.start(lanes)
+	for w, runners := range s.workers() {
+		w.start(runners)
 	}
 	if adopting {
 		// A directory that this store has never seen is more likely mistyped than away.
-		if s.surveyor.await(everything, startPatience); stranger && errors.Is(s.surveyor.failure(), drain.ErrNoDirectory) {
+		if s.scanner.await(everything, startTimeout); unknownDrain && errors.Is(s.scanner.failure(), drain.ErrNoDirectory) {
 			s.Close()
 			return nil, fmt.Errorf("drain %s: %w", s.drain, drain.ErrNoDirectory)
 		}
@@ -142,13 +143,13 @@ func Start(store *persist.Store, exports []Export, config Config) (*Service, err
 	return s, nil
 }
 
-// workers returns each with its lanes.
+// workers returns each with its runners.
 func (s *Service) workers() map[*worker]int {
-	return map[*worker]int{s.surveyor: 1, s.pruner: 1, s.evictor: 1, s.drainer: drainLanes, s.retainer: retentionLanes, s.measurer: measureLanes}
+	return map[*worker]int{s.scanner: 1, s.pruner: 1, s.evictor: 1, s.drainer: drainRunners, s.retainer: retentionRunners, s.measurer: measureRunners}
 }
 
 func newCache[K comparable, V any]() *lru.Cache[K, V] {
-	cache, _ := lru.New[K, V](remembered) // it refuses only a size below 1
+	cache, _ := lru.New[K, V](cacheEntries) // it refuses only a size below 1
 	return cache
 }
 
@@ -180,7 +181,7 @@ func (s *Service) Serve(fs persist.Export, once persist.Request, who vfs.Cred, r
 			reply.AdoptionProblem = problem.Error()
 		}
 	}
-	s.settleTriggers(fs, request)
+	s.runTriggers(fs, request)
 	dir, inUse := request.Dir, ""
 	switch request.Op {
 	case vfs.OpList:

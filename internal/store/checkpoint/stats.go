@@ -31,7 +31,7 @@ func (s *Service) Stats() Stats {
 	c := &s.counters
 	waited, waiting := s.pressure.lasted()
 	stats := Stats{
-		DrainFailing:   cmp.Or(s.surveyor.failure(), s.drainer.failure(), s.pruner.failure(), s.evictor.failure()) != nil,
+		DrainFailing:   cmp.Or(s.scanner.failure(), s.drainer.failure(), s.pruner.failure(), s.evictor.failure()) != nil,
 		WritersWaiting: waiting, RoomWaitSeconds: waited.Seconds(), RoomWaits: c.roomWaits.Load(),
 		Drained: c.drained.Load(), DrainedBytes: c.drainedBytes.Load(), Evicted: c.evicted.Load(),
 		ReadBackBytes: c.readBackBytes.Load(), Removed: c.removed.Load(), Adopted: c.adopted.Load(),

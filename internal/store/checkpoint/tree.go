@@ -86,16 +86,16 @@ func unstable(fs persist.Export) persist.Export { return fs.In(persist.Request{U
 // removeTree removes a name and all beneath it, not yet durably. It does not
 // recurse, since a tree that is no longer sealed may be of any depth.
 func removeTree(fs persist.Export, dir vfs.Handle, name string, entry vfs.Entry) error {
-	type doomed struct {
+	type pendingDir struct {
 		parent, dir vfs.Handle
 		name        string
 	}
-	var dirs []doomed // each before those that it holds
+	var dirs []pendingDir // each before those that it holds
 	take := func(parent vfs.Handle, name string, entry vfs.Entry) error {
 		if !isDir(entry.Attr) {
 			return unstable(fs).Unlink(root, parent, name)
 		}
-		dirs = append(dirs, doomed{parent, entry.Handle, name})
+		dirs = append(dirs, pendingDir{parent, entry.Handle, name})
 		return nil
 	}
 	err := take(dir, name, entry)

@@ -140,9 +140,9 @@ func (s *Service) trigger(fs persist.Export, who vfs.Cred, dir vfs.Handle) {
 	s.commitTriggered(parent.Handle)
 }
 
-// settleTriggers tries the waiting commits that bear on a request, so that it
+// runTriggers tries the waiting commits that bear on a request, so that it
 // does not answer from before a close that the server has already heard of.
-func (s *Service) settleTriggers(fs persist.Export, request vfs.CheckpointRequest) {
+func (s *Service) runTriggers(fs persist.Export, request vfs.CheckpointRequest) {
 	if parent, found := s.triggers.parentOf(request.Dir); found {
 		s.commitTriggered(parent)
 	}
@@ -179,7 +179,7 @@ func (s *Service) commitTriggered(parent vfs.Handle) {
 }
 
 func (s *Service) tryTrigger(next *trigger, expires time.Time) (ended bool) {
-	err := s.commit(next.fs, next.who, next.dir, anyDeath)
+	err := s.commit(next.fs, next.who, next.dir, anyKill)
 	if err == nil || isGone(err) {
 		return true
 	}

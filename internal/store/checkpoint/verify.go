@@ -59,7 +59,7 @@ func (s *Service) verify(ctx context.Context, cp checkpoint, who vfs.Cred, p *pr
 		p.checkedBytes.Store(before + checked.Size)
 		return nil
 	})
-	if err = cmp.Or(cp.stands(), err); err != nil {
+	if err = cmp.Or(cp.checkSealed(), err); err != nil {
 		return nil, err
 	}
 	return append(damaged, whole...), s.setDamage(cp, firstProblem(damaged))
@@ -144,15 +144,15 @@ func (s *Service) heal(ctx context.Context, cp checkpoint, path string, entry vf
 	return origin.Sum, nil
 }
 
-// clip makes a problem fit a record.
-func clip(problem string) drain.Name {
+// truncateProblem makes a problem fit a record.
+func truncateProblem(problem string) drain.Name {
 	const maxProblemBytes = 1024
 	return drain.Name(problem[:min(len(problem), maxProblemBytes)])
 }
 
 func (s *Service) setDamage(cp checkpoint, problem string) error {
 	var was drain.Name
-	err := s.update(&cp, func(r *record) { was, r.Damage = r.Damage, clip(problem) })
+	err := s.update(&cp, func(r *record) { was, r.Damage = r.Damage, truncateProblem(problem) })
 	if err != nil || (was == "") == (problem == "") {
 		return err
 	}
@@ -198,7 +198,7 @@ func (s *Service) markHolders(file vfs.Handle) (failure error) {
 	}
 	// A checkpoint's files were made together, so their numbers rule out most.
 	mayHold := func(e *entry) bool {
-		return e.shelf.name == fs.Name() && !e.Evicted && (e.contents == nil || e.contents.firstIno <= attr.Ino && attr.Ino <= e.contents.lastIno)
+		return e.exportIndex.name == fs.Name() && !e.Evicted && (e.contents == nil || e.contents.firstIno <= attr.Ino && attr.Ino <= e.contents.lastIno)
 	}
 	for _, cp := range s.matching(mayHold) {
 		err := walk(cp.fs, root, cp.seal.Dir, func(path string, entry vfs.Entry) error {

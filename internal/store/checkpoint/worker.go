@@ -30,7 +30,7 @@ type worker struct {
 	pass    func(context.Context, vfs.Handle) error
 
 	mu       sync.Mutex
-	lanes    int // how many more passes may run at once
+	runners  int // how many more passes may run at once
 	active   int // tasks that are due or running
 	tasks    map[vfs.Handle]*task
 	queue    []*task // due, and not running
@@ -47,23 +47,23 @@ type task struct {
 	retry   *time.Timer
 }
 
-// newWorker returns a worker that only notes its wakes until it is given lanes.
+// newWorker returns a worker that only notes its wakes until it is given runners.
 func (s *Service) newWorker(name string, pass func(context.Context, vfs.Handle) error) *worker {
 	return &worker{service: s, name: name, pass: pass, tasks: map[vfs.Handle]*task{}, failures: map[vfs.Handle]error{}}
 }
 
-func (w *worker) start(lanes int) {
+func (w *worker) start(runners int) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	w.lanes = lanes
-	for range min(lanes, len(w.queue)) {
-		w.openLane()
+	w.runners = runners
+	for range min(runners, len(w.queue)) {
+		w.startRunner()
 	}
 }
 
-func (w *worker) openLane() {
-	if w.lanes > 0 {
-		w.lanes--
+func (w *worker) startRunner() {
+	if w.runners > 0 {
+		w.runners--
 		w.service.spawn(w.run)
 	}
 }
@@ -85,7 +85,7 @@ func (w *worker) wakeLocked(dir vfs.Handle) chan struct{} {
 		if t.next = make(chan struct{}); t.running == nil {
 			w.active++
 			w.queue = append(w.queue, t)
-			w.openLane()
+			w.startRunner()
 		}
 	}
 	return t.next
@@ -101,7 +101,7 @@ func (w *worker) retryNow() {
 }
 
 // await waits until every wake of dir so far has had its pass.
-func (w *worker) await(dir vfs.Handle, patience time.Duration) {
+func (w *worker) await(dir vfs.Handle, timeout time.Duration) {
 	var done chan struct{}
 	w.mu.Lock()
 	if t := w.tasks[dir]; t != nil {
@@ -111,7 +111,7 @@ func (w *worker) await(dir vfs.Handle, patience time.Duration) {
 	if done != nil {
 		select {
 		case <-done:
-		case <-time.After(patience):
+		case <-time.After(timeout):
 		}
 	}
 }
@@ -122,11 +122,11 @@ func (w *worker) busy() bool {
 	return w.active > 0
 }
 
-// crowded reports whether a directory waits for its turn.
-func (w *worker) crowded() bool {
+// hasBacklog reports whether a directory waits for its turn.
+func (w *worker) hasBacklog() bool {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	return len(w.queue) > 0 && w.lanes == 0
+	return len(w.queue) > 0 && w.runners == 0
 }
 
 // failure returns the error of some directory whose last pass failed.
@@ -159,7 +159,7 @@ func (w *worker) run() {
 			delete(w.tasks, t.dir)
 		}
 	}
-	w.lanes++
+	w.runners++
 }
 
 // record logs the start and the end of a run of failures, not each of them.

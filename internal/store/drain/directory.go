@@ -283,7 +283,7 @@ func (d *directory) finish(dir string, entries []Entry) error {
 			case syscall.S_IFDIR:
 				err = root.Mkdir(string(entry.Path), 0o700)
 			case syscall.S_IFLNK:
-				err = optional(root.Symlink(string(entry.Target), string(entry.Path)))
+				err = ignoreUnsupported(root.Symlink(string(entry.Target), string(entry.Path)))
 			}
 			if err != nil && !errors.Is(err, fs.ErrExist) {
 				return err
@@ -291,7 +291,7 @@ func (d *directory) finish(dir string, entries []Entry) error {
 		}
 		// The top comes last: until then no user can reach what is being changed.
 		for _, entry := range slices.Backward(entries) {
-			if err := dress(root, entry); err != nil {
+			if err := applyAttrs(root, entry); err != nil {
 				return err
 			}
 		}
@@ -299,9 +299,9 @@ func (d *directory) finish(dir string, entries []Entry) error {
 	})
 }
 
-// dress gives a file its owner, mode and times. The server's access stays, and
+// applyAttrs gives a file its owner, mode and times. The server's access stays, and
 // no set-id bit is copied.
-func dress(root *os.Root, entry Entry) error {
+func applyAttrs(root *os.Root, entry Entry) error {
 	name, perm := string(entry.Path), fs.FileMode(entry.Mode&0o777)|0o400
 	switch entry.Type() {
 	case syscall.S_IFDIR:
@@ -313,14 +313,14 @@ func dress(root *os.Root, entry Entry) error {
 		return nil
 	}
 	return errors.Join(
-		optional(root.Chmod(name, perm)),
-		optional(root.Chtimes(name, time.Unix(0, int64(entry.Atime)), time.Unix(0, int64(entry.Mtime)))),
-		optional(root.Lchown(name, int(entry.UID), int(entry.GID))),
+		ignoreUnsupported(root.Chmod(name, perm)),
+		ignoreUnsupported(root.Chtimes(name, time.Unix(0, int64(entry.Atime)), time.Unix(0, int64(entry.Mtime)))),
+		ignoreUnsupported(root.Lchown(name, int(entry.UID), int(entry.GID))),
 		syncPath(root, name))
 }
 
-// optional drops a refusal of what the manifest records anyway.
-func optional(err error) error {
+// ignoreUnsupported drops a refusal of what the manifest records anyway.
+func ignoreUnsupported(err error) error {
 	if errors.Is(err, syscall.EPERM) || errors.Is(err, syscall.EINVAL) || errors.Is(err, errors.ErrUnsupported) {
 		return nil
 	}

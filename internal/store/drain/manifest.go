@@ -130,11 +130,11 @@ func putJSON[T any](ctx context.Context, d *Drain, key string, format int, value
 	if err != nil {
 		return err
 	}
-	sealed, err := json.Marshal(envelope{format, vfs.Sum(content), content})
+	wrapped, err := json.Marshal(envelope{format, vfs.Sum(content), content})
 	if err != nil {
 		return err
 	}
-	return d.putSmall(ctx, key, append(sealed, '\n'))
+	return d.putSmall(ctx, key, append(wrapped, '\n'))
 }
 
 func getJSON[T any](ctx context.Context, d *Drain, key string) (value T, err error) {
@@ -145,12 +145,12 @@ func getJSON[T any](ctx context.Context, d *Drain, key string) (value T, err err
 	if err != nil {
 		return value, err
 	}
-	var sealed envelope
-	err = json.Unmarshal(text, &sealed)
-	if err == nil && sealed.Version > listedFormat {
-		return value, fmt.Errorf("%s has format %d; use a newer crfsd", key, sealed.Version)
+	var wrapped envelope
+	err = json.Unmarshal(text, &wrapped)
+	if err == nil && wrapped.Version > listedFormat {
+		return value, fmt.Errorf("%s has format %d; use a newer crfsd", key, wrapped.Version)
 	}
-	if err != nil || vfs.Sum(sealed.Content) != sealed.Sum || json.Unmarshal(sealed.Content, &value) != nil {
+	if err != nil || vfs.Sum(wrapped.Content) != wrapped.Sum || json.Unmarshal(wrapped.Content, &value) != nil {
 		return value, fmt.Errorf("%s fails its checksum: %w", key, ErrDamaged)
 	}
 	return value, nil

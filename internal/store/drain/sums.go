@@ -70,7 +70,7 @@ func (b blockSums) at(start int64) uint32 {
 	return zeroSum
 }
 
-// nextData passes the blocks that have the checksum of zeros, bar the last.
+// nextData passes the blocks that have the checksum of zeros, except the last.
 func (b blockSums) nextData(offset int64) int64 {
 	start := offset &^ (blockBytes - 1)
 	if b.listed {

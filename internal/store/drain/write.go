@@ -51,7 +51,7 @@ func (d *Drain) Write(ctx context.Context, id ID, source Source) error {
 		if !d.target.canHold(entries[i].key(id)) {
 			entries[i].Key = otherKey(id, i)
 		}
-		place := takeEither(own, source.Spare)
+		place := acquireEither(own, source.Spare)
 		files.Go(func() (err error) {
 			defer func() { <-place }()
 			if sums[i], err = d.writeFile(filesCtx, id, source, i); err != nil {
@@ -91,8 +91,8 @@ func (d *Drain) Write(ctx context.Context, id ID, source Source) error {
 	return nil
 }
 
-// takeEither waits for a place in one of two channels, and prefers the first.
-func takeEither(first, second chan struct{}) chan struct{} {
+// acquireEither waits for a place in one of two channels, and prefers the first.
+func acquireEither(first, second chan struct{}) chan struct{} {
 	select {
 	case first <- struct{}{}:
 		return first

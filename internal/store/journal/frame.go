@@ -39,7 +39,7 @@ type Kind uint32
 // The numbers are part of the format.
 const (
 	RecordFrame Kind = iota + 1
-	SnapshotFrame
+	MetaSnapshotFrame
 	markFrame
 )
 

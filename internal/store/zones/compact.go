@@ -23,7 +23,7 @@ func (z *Allocator) sparse(i int) bool {
 }
 
 // ChooseVictims returns none unless a whole zone might be gained. It takes many
-// at once, since finding their users means looking at every extent.
+// at once, since finding their references means looking at every extent.
 func (z *Allocator) ChooseVictims() (victims []Victim) {
 	if !z.mayGain {
 		return nil

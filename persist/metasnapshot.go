@@ -9,17 +9,17 @@ import (
 	"github.com/crfs/crfs/internal/store/medium"
 )
 
-// A snapshot is ops, packed into frames of at most this size. Each frame has a
+// A metadata snapshot is ops, packed into frames of at most this size. Each frame has a
 // block of its own, so damage to one spares the rest. The blocks fill zones,
 // and each names the next zone.
-const snapshotBlockBytes = 128 << 10
+const metaSnapshotBlockBytes = 128 << 10
 
-// capture lets a snapshot see every inode and session as it was when the
-// snapshot began, while writers go on. Whichever comes to one first copies it.
+// capture lets a metadata snapshot see every inode and session as it was when the
+// metadata snapshot began, while writers go on. Whichever comes to one first copies it.
 type capture struct {
 	number  uint32
 	active  bool
-	nextIno uint64  // inodes from here on are younger than the snapshot
+	nextIno uint64  // inodes from here on are younger than the metadata snapshot
 	copies  []inode // not yet written
 
 	awaited         map[*session]bool // true until it is copied; nil once all are, with their opens
@@ -59,29 +59,29 @@ func (c *capture) preserveOpen(o *open) {
 	}
 }
 
-// startSnapshot begins one in the background, unless one is under way. The
+// startMetaSnapshot begins one in the background, unless one is under way. The
 // caller holds the lock.
-func (s *Store) startSnapshot() {
-	if s.snapshotting || s.closed {
+func (s *Store) startMetaSnapshot() {
+	if s.metaSnapshotting || s.closed {
 		return
 	}
-	s.snapshotting = true
+	s.metaSnapshotting = true
 	s.busy.Go(func() {
 		began := time.Now()
-		if err := s.snapshot(); err != nil {
-			s.log.Error("snapshot failed", "error", s.journal.Fail(err))
+		if err := s.writeMetaSnapshot(); err != nil {
+			s.log.Error("metadata snapshot failed", "error", s.journal.Fail(err))
 		}
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		s.snapshotting, s.pacer = false, pacer{snapshotTook: time.Since(began)}
-		s.snapshotEnded.Broadcast()
+		s.metaSnapshotting, s.pacer = false, pacer{metaSnapshotTook: time.Since(began)}
+		s.metaSnapshotEnded.Broadcast()
 	})
 }
 
-// snapshot writes the state, points both superblocks at it, and only then
-// gives up the old snapshot and the journal that led from it.
-func (s *Store) snapshot() error {
-	w, tables, err := s.beginSnapshot()
+// writeMetaSnapshot writes the state, points both superblocks at it, and only then
+// gives up the old metadata snapshot and the journal that led from it.
+func (s *Store) writeMetaSnapshot() error {
+	w, tables, err := s.beginMetaSnapshot()
 	if err != nil {
 		return err
 	}
@@ -91,7 +91,7 @@ func (s *Store) snapshot() error {
 	if w.flush(); w.err != nil {
 		return w.err
 	}
-	// The snapshot may point to data that only the commit of its record fences.
+	// The metadata snapshot may point to data that only the sync of its record fences.
 	if err := s.journal.SyncTo(w.root.Sequence); err != nil {
 		return err
 	}
@@ -100,7 +100,7 @@ func (s *Store) snapshot() error {
 	}
 	sb := s.super
 	s.generation++
-	sb.Generation, sb.Snapshot = s.generation, w.root
+	sb.Generation, sb.MetaSnapshot = s.generation, w.root
 	if err := writeSuperblocks(s.medium, sb.encode(), 0, 1); err != nil {
 		return err
 	}
@@ -108,28 +108,28 @@ func (s *Store) snapshot() error {
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	used := s.zones.Needed(w.root.Blocks * snapshotBlockBytes)
-	s.release(append(s.snapshotZones, w.zones[used:]...))
-	s.snapshotZones, s.nextSnapshotZones = w.zones[:used], 0
+	used := s.zones.Needed(w.root.Blocks * metaSnapshotBlockBytes)
+	s.release(append(s.metaSnapshotZones, w.zones[used:]...))
+	s.metaSnapshotZones, s.nextMetaSnapshotZones = w.zones[:used], 0
 	s.counters.Snapshots++
 	return nil
 }
 
-// beginSnapshot fixes the moment that the snapshot shows, and takes its zones.
-func (s *Store) beginSnapshot() (*snapshotWriter, [][]byte, error) {
-	w := &snapshotWriter{medium: s.medium, salt: s.super.Salt, block: make([]byte, journal.HeaderBytes, 2*snapshotBlockBytes)}
+// beginMetaSnapshot fixes the moment that the metadata snapshot shows, and takes its zones.
+func (s *Store) beginMetaSnapshot() (*metaSnapshotWriter, [][]byte, error) {
+	w := &metaSnapshotWriter{medium: s.medium, salt: s.super.Salt, block: make([]byte, journal.HeaderBytes, 2*metaSnapshotBlockBytes)}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.sweep(&walk{store: s})
 	s.zones.Reclaim(s.journal.Durable())
-	for range min(s.snapshotNeeds(0), s.zones.FreeCount()) {
+	for range min(s.metaSnapshotNeeds(0), s.zones.FreeCount()) {
 		w.zones = append(w.zones, s.zones.TakeZone())
 	}
 	if len(w.zones) == 0 {
-		return nil, nil, errSnapshotRoom
+		return nil, nil, errMetaSnapshotRoom
 	}
-	s.nextSnapshotZones = len(w.zones)
-	w.root = snapshotRoot{ID: random(), Address: w.zones[0].Offset, Sequence: s.sequence, Position: s.journal.Head()}
+	s.nextMetaSnapshotZones = len(w.zones)
+	w.root = metaSnapshotRoot{ID: random(), Address: w.zones[0].Offset, Sequence: s.sequence, Position: s.journal.Head()}
 	s.capture = capture{number: s.capture.number + 1, active: true, nextIno: s.nextIno, awaited: map[*session]bool{}}
 
 	// Losing the exports' names would cost the most, so they go at both ends.
@@ -151,7 +151,7 @@ func (s *Store) beginSnapshot() (*snapshotWriter, [][]byte, error) {
 
 // writeInodes writes every inode and then, since a name needs its inode, every
 // directory's names.
-func (s *Store) writeInodes(w *snapshotWriter) {
+func (s *Store) writeInodes(w *metaSnapshotWriter) {
 	w.addEncoded(w.first...)
 	var directories, batch []inode
 	s.scanInodes(s.capture.preserve, func(last bool) {
@@ -172,8 +172,8 @@ func (s *Store) writeInodes(w *snapshotWriter) {
 	}
 }
 
-// writeSessions writes the sessions that the snapshot began with, and then their opens.
-func (s *Store) writeSessions(w *snapshotWriter) {
+// writeSessions writes the sessions that the metadata snapshot began with, and then their opens.
+func (s *Store) writeSessions(w *metaSnapshotWriter) {
 	s.mu.Lock()
 	c, steps := &s.capture, walk{store: s}
 	for ses := range c.awaited {
@@ -194,19 +194,19 @@ func (s *Store) writeSessions(w *snapshotWriter) {
 	}
 }
 
-var errSnapshotRoom = errors.New("the snapshot outgrew the space kept for it")
+var errMetaSnapshotRoom = errors.New("the metadata snapshot outgrew the space kept for it")
 
-type snapshotWriter struct {
+type metaSnapshotWriter struct {
 	medium medium.Medium
 	salt   uint64
 	zones  []Range
 	first  [][]byte // ops that precede the inodes
-	root   snapshotRoot
+	root   metaSnapshotRoot
 	block  []byte
 	err    error
 }
 
-func (w *snapshotWriter) addInode(n *inode) {
+func (w *metaSnapshotWriter) addInode(n *inode) {
 	w.add(&op{
 		kind: opInode, ino: n.ino, export: n.export.id, generation: n.generation,
 		fileKind: n.kind, major: n.major, minor: n.minor, attrs: n.attrs,
@@ -220,17 +220,17 @@ func (w *snapshotWriter) addInode(n *inode) {
 	}
 }
 
-func (w *snapshotWriter) add(o *op) { w.extend(o.appendTo(w.block)) }
+func (w *metaSnapshotWriter) add(o *op) { w.extend(o.appendTo(w.block)) }
 
-func (w *snapshotWriter) addEncoded(ops ...[]byte) {
+func (w *metaSnapshotWriter) addEncoded(ops ...[]byte) {
 	for _, encoded := range ops {
 		w.extend(append(w.block, encoded...))
 	}
 }
 
 // extend takes the block with one more op, which moves to the next if it does not fit.
-func (w *snapshotWriter) extend(block []byte) {
-	if len(block) > snapshotBlockBytes {
+func (w *metaSnapshotWriter) extend(block []byte) {
+	if len(block) > metaSnapshotBlockBytes {
 		overflow := block[len(w.block):]
 		w.flush()
 		block = append(w.block[:journal.HeaderBytes], overflow...)
@@ -238,45 +238,45 @@ func (w *snapshotWriter) extend(block []byte) {
 	w.block = block
 }
 
-func (w *snapshotWriter) flush() {
+func (w *metaSnapshotWriter) flush() {
 	zoneBytes := w.zones[0].Length
-	done := w.root.Blocks * snapshotBlockBytes
+	done := w.root.Blocks * metaSnapshotBlockBytes
 	at := int(done / zoneBytes)
 	if w.err == nil && at == len(w.zones) {
-		w.err = errSnapshotRoom
+		w.err = errMetaSnapshotRoom
 	}
 	if w.err != nil {
 		return
 	}
 	next := w.zones[min(at+1, len(w.zones)-1)].Offset
-	journal.FinishFrame(w.block, w.salt, journal.SnapshotFrame, journal.Header{Position: w.root.Blocks, Sequence: w.root.ID, Link: next})
+	journal.FinishFrame(w.block, w.salt, journal.MetaSnapshotFrame, journal.Header{Position: w.root.Blocks, Sequence: w.root.ID, Link: next})
 	w.err = w.medium.WriteAt(w.block, w.zones[at].Offset+done%zoneBytes)
 	w.root.Blocks++
 }
 
-func (r *recovery) loadSnapshot() error {
-	root, z := r.twins.Snapshot, &r.state.zones
-	r.window = make([]byte, snapshotBlockBytes)
-	perZone := z.ZoneBytes() / snapshotBlockBytes
+func (r *recovery) loadMetaSnapshot() error {
+	root, z := r.super.MetaSnapshot, &r.state.zones
+	r.window = make([]byte, metaSnapshotBlockBytes)
+	perZone := z.ZoneBytes() / metaSnapshotBlockBytes
 	var current Range
 	next := root.Address
 	for block := range root.Blocks {
 		if block%perZone == 0 {
-			if current, next = r.findSnapshotZone(next, block), 0; current.Length > 0 {
+			if current, next = r.findMetaSnapshotZone(next, block), 0; current.Length > 0 {
 				z.Hold(current)
-				r.snapshotZones = append(r.snapshotZones, current)
+				r.metaSnapshotZones = append(r.metaSnapshotZones, current)
 			}
 		}
 		err := errUnreadable
 		if current.Length > 0 {
 			var h journal.Header
 			var payload []byte
-			if h, payload, err = r.readSnapshotBlock(current.Offset+block%perZone*snapshotBlockBytes, block); err == nil {
+			if h, payload, err = r.readMetaSnapshotBlock(current.Offset+block%perZone*metaSnapshotBlockBytes, block); err == nil {
 				next, err = h.Link, r.applyAll(payload)
 			}
 		}
 		if err != nil {
-			if err := r.damaged("snapshot block %d of %d: %v", block+1, root.Blocks, err); err != nil {
+			if err := r.damaged("metadata snapshot block %d of %d: %v", block+1, root.Blocks, err); err != nil {
 				return err
 			}
 		}
@@ -287,34 +287,34 @@ func (r *recovery) loadSnapshot() error {
 	return nil
 }
 
-// findSnapshotZone returns the zone at address or, if damage has taken that
+// findMetaSnapshotZone returns the zone at address or, if damage has taken that
 // address, the one that begins with the given block.
-func (r *recovery) findSnapshotZone(address, block int64) Range {
+func (r *recovery) findMetaSnapshotZone(address, block int64) Range {
 	z := &r.state.zones
 	if zone := span(address, z.ZoneBytes()); z.Covers(zone) && (address-z.Bounds(0).Offset)%zone.Length == 0 {
 		return zone
 	}
 	for i := range z.Len() {
-		if _, _, err := r.readSnapshotBlock(z.Bounds(i).Offset, block); err == nil {
+		if _, _, err := r.readMetaSnapshotBlock(z.Bounds(i).Offset, block); err == nil {
 			return z.Bounds(i)
 		}
 	}
 	return Range{}
 }
 
-func (r *recovery) readSnapshotBlock(address, block int64) (journal.Header, []byte, error) {
+func (r *recovery) readMetaSnapshotBlock(address, block int64) (journal.Header, []byte, error) {
 	if err := r.read(r.window[:blockBytes], address); err != nil {
 		return journal.Header{}, nil, err
 	}
 	h := journal.PeekFrame(r.window)
 	length := medium.RoundUp(journal.HeaderBytes+h.Length, blockBytes)
-	if h.Sequence != r.twins.Snapshot.ID || h.Position != block || length > snapshotBlockBytes {
+	if h.Sequence != r.super.MetaSnapshot.ID || h.Position != block || length > metaSnapshotBlockBytes {
 		return h, nil, errUnreadable
 	}
 	if err := r.read(r.window[:length], address); err != nil {
 		return h, nil, err
 	}
-	if h, payload, ok := journal.DecodeFrame(r.window[:length], r.twins.Salt, journal.SnapshotFrame); ok {
+	if h, payload, ok := journal.DecodeFrame(r.window[:length], r.super.Salt, journal.MetaSnapshotFrame); ok {
 		return h, payload, nil
 	}
 	return h, nil, errUnreadable

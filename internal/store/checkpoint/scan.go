@@ -18,9 +18,9 @@ import (
 const (
 	placesAtOnce = 16
 	// A drain that was blank may have been a bare mount point, so a query looks
-	// again once blankFor has passed, and waits lookPatience for the result.
-	blankFor     = time.Second
-	lookPatience = 100 * time.Millisecond
+	// again once blankFor has passed, and waits scanTimeout for the result.
+	blankFor    = time.Second
+	scanTimeout = 100 * time.Millisecond
 )
 
 var errReplaced = errors.New("another drain has taken its place")
@@ -30,12 +30,12 @@ type adoption struct {
 	From      string `json:"from"`
 	Mark      string `json:"mark"`       // the drain's; empty while it is blank
 	LastOrder uint64 `json:"last_order"` // this store's own copies are numbered after it
-	Surveyed  bool   `json:"surveyed"`   // LastOrder is known
-	Done      bool   `json:"done"`       // all is offered, bar the copies noted as unplaced
+	Scanned   bool   `json:"surveyed"`   // LastOrder is known
+	Done      bool   `json:"done"`       // all is offered, except the copies noted as unplaced
 }
 
-// sighting is how the surveyor last found the drain.
-type sighting struct {
+// drainStatus is how the scanner last found the drain.
+type drainStatus struct {
 	at       time.Time
 	problems map[string]error // by export
 	mark     string
@@ -57,7 +57,7 @@ func (s *Service) adoptionOf(fs persist.Export) adoption {
 }
 
 func (s *Service) anyAdoption(matches func(adoption) bool) bool {
-	return s.drain != nil && slices.ContainsFunc(s.exports, func(sh *shelf) bool { return matches(s.adoptionOf(sh.fs)) })
+	return s.drain != nil && slices.ContainsFunc(s.exports, func(ex *exportIndex) bool { return matches(s.adoptionOf(ex.fs)) })
 }
 
 // mayLackCopies reports whether the drain may hold checkpoints that an export
@@ -66,15 +66,15 @@ func (s *Service) mayLackCopies(fs persist.Export) (lacks bool, problem error) {
 	if s.drain == nil {
 		return false, nil
 	}
-	unsure := func(last *sighting, a adoption) bool {
+	unsure := func(last *drainStatus, a adoption) bool {
 		return a.Done && a.Mark == "" && time.Since(last.at) > blankFor && s.isEmpty(fs)
 	}
-	if unsure(s.sighting.Load(), s.adoptionOf(fs)) {
-		s.surveyor.wake(everything)
-		s.surveyor.await(everything, lookPatience)
+	if unsure(s.drainStatus.Load(), s.adoptionOf(fs)) {
+		s.scanner.wake(everything)
+		s.scanner.await(everything, scanTimeout)
 	}
-	// The sighting is stored after the notes, so it is loaded before them.
-	last, a := s.sighting.Load(), s.adoptionOf(fs)
+	// The status is stored after the notes, so it is loaded before them.
+	last, a := s.drainStatus.Load(), s.adoptionOf(fs)
 	unplaced, err := notedCopies(fs, unplacedNote)
 	problem = cmp.Or(last.problems[fs.Name()], err)
 	return problem != nil || !a.Done || len(unplaced) > 0 || unsure(last, a), problem
@@ -83,26 +83,26 @@ func (s *Service) mayLackCopies(fs persist.Export) (lacks bool, problem error) {
 func (s *Service) isEmpty(fs persist.Export) bool {
 	return withIndex(s, func(*index) bool {
 		s.dropWithdrawn()
-		return s.shelfOf(fs).count == 0
+		return s.exportIndexOf(fs).count == 0
 	})
 }
 
-// awaitSurvey returns the drain's mark as it is now, or why checkpoints may not
+// awaitScan returns the drain's mark as it is now, or why checkpoints may not
 // be sent there. They may before adoption has finished, since that can need
 // their room.
-func (s *Service) awaitSurvey(ctx context.Context) (mark string, err error) {
+func (s *Service) awaitScan(ctx context.Context) (mark string, err error) {
 	select {
-	case <-s.surveyor.wake(everything):
+	case <-s.scanner.wake(everything):
 	case <-ctx.Done():
 	}
-	last := s.sighting.Load()
+	last := s.drainStatus.Load()
 	return last.mark, cmp.Or(ctx.Err(), last.unready)
 }
 
-// adoptAll is the surveyor's pass.
+// adoptAll is the scanner's pass.
 func (s *Service) adoptAll(ctx context.Context, _ vfs.Handle) (err error) {
-	s.surveying.Lock()
-	defer s.surveying.Unlock()
+	s.scanning.Lock()
+	defer s.scanning.Unlock()
 	mark, away := s.drain.Mark(ctx)
 	if away == nil && mark == "" && s.anyAdoption(func(a adoption) bool { return a.Mark != "" }) {
 		away = drain.ErrUnmarked
@@ -118,11 +118,11 @@ func (s *Service) adoptAll(ctx context.Context, _ vfs.Handle) (err error) {
 			problems[e.name] = err
 		}
 	}
-	now := &sighting{at: time.Now(), problems: problems, mark: mark}
-	if away != nil || s.anyAdoption(func(a adoption) bool { return !a.Surveyed || a.Mark != mark }) {
+	now := &drainStatus{at: time.Now(), problems: problems, mark: mark}
+	if away != nil || s.anyAdoption(func(a adoption) bool { return !a.Scanned || a.Mark != mark }) {
 		now.unready = cmp.Or(err, errors.New("the drain has yet to be read"))
 	}
-	if last := s.sighting.Swap(now); last.unready != nil && now.unready == nil {
+	if last := s.drainStatus.Swap(now); last.unready != nil && now.unready == nil {
 		s.drainer.retryNow()
 		s.pruner.retryNow()
 		s.evictor.retryNow()
@@ -144,9 +144,9 @@ func (s *Service) expectMark(ctx context.Context, mark string) error {
 // claim is expectMark before a write. It gives a blank drain its mark.
 func (s *Service) claim(ctx context.Context, mark *string) error {
 	if *mark == "" {
-		s.surveying.Lock()
-		defer s.surveying.Unlock()
-		last := s.sighting.Load() // another parent's pass may have been first
+		s.scanning.Lock()
+		defer s.scanning.Unlock()
+		last := s.drainStatus.Load() // another parent's pass may have been first
 		if *mark = last.mark; last.unready != nil {
 			return last.unready
 		}
@@ -165,9 +165,9 @@ func (s *Service) claim(ctx context.Context, mark *string) error {
 			return err
 		}
 	}
-	now := *s.sighting.Load()
+	now := *s.drainStatus.Load()
 	*mark, now.mark = claimed, claimed
-	s.sighting.Store(&now)
+	s.drainStatus.Store(&now)
 	return nil
 }
 
@@ -193,11 +193,11 @@ func (s *Service) adoptInto(ctx context.Context, fs persist.Export, mark string)
 	if a.Done {
 		ids = slices.DeleteFunc(slices.Clone(wereUnplaced), func(id drain.ID) bool { return !held[id] })
 	}
-	copies, unplaced, err := s.survey(ctx, fs, ids)
+	copies, unplaced, err := s.scanDrain(ctx, fs, ids)
 	if err != nil {
 		return err
 	}
-	if err := s.recordSurvey(fs, &a, held, copies); err != nil {
+	if err := s.recordScan(fs, &a, held, copies); err != nil {
 		return err
 	}
 	for _, c := range copies {
@@ -224,9 +224,9 @@ func setOf(ids []drain.ID) map[drain.ID]bool {
 	return set
 }
 
-// survey returns, newest first, the copies that an export has yet to offer, and
+// scanDrain returns, newest first, the copies that an export has yet to offer, and
 // those that might be among them but whose place cannot be read.
-func (s *Service) survey(ctx context.Context, fs persist.Export, ids []drain.ID) (copies []found, unplaced []drain.ID, err error) {
+func (s *Service) scanDrain(ctx context.Context, fs persist.Export, ids []drain.ID) (copies []found, unplaced []drain.ID, err error) {
 	have := map[drain.ID]bool{}
 	for _, cp := range s.matching(func(e *entry) bool { return e.name != adoptingName }) {
 		have[cp.Copy] = true
@@ -258,14 +258,14 @@ func (s *Service) survey(ctx context.Context, fs persist.Export, ids []drain.ID)
 	return copies, unplaced, nil
 }
 
-// recordSurvey has the store's own checkpoints sent again if this drain does not
+// recordScan has the store's own checkpoints sent again if this drain does not
 // hold them, and numbered again if older ones have turned up.
-func (s *Service) recordSurvey(fs persist.Export, a *adoption, held map[drain.ID]bool, newestFirst []found) error {
+func (s *Service) recordScan(fs persist.Export, a *adoption, held map[drain.ID]bool, newestFirst []found) error {
 	renumber := len(newestFirst) > 0 && newestFirst[0].Order > a.LastOrder
-	if a.Surveyed && !renumber {
+	if a.Scanned && !renumber {
 		return nil
 	}
-	for _, cp := range s.matching(func(e *entry) bool { return e.drained && e.shelf.name == fs.Name() }) {
+	for _, cp := range s.matching(func(e *entry) bool { return e.drained && e.exportIndex.name == fs.Name() }) {
 		err := s.update(&cp, func(r *record) {
 			if !held[r.Copy] {
 				r.DrainedTo = ""
@@ -277,7 +277,7 @@ func (s *Service) recordSurvey(fs persist.Export, a *adoption, held map[drain.ID
 			return err
 		}
 	}
-	if a.Surveyed = true; renumber {
+	if a.Scanned = true; renumber {
 		a.LastOrder = newestFirst[0].Order
 	}
 	return writeNote(fs, fs.Root(), adoptionNote, *a)

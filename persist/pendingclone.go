@@ -9,10 +9,10 @@ import (
 	"github.com/crfs/crfs/internal/store/zones"
 )
 
-// replica is a copy of a tree that is not yet part of the state. Nothing leads
+// pendingClone is a copy of a tree that is not yet part of the state. Nothing leads
 // to it and no total counts it, so one that is given up, or cut short by a
 // crash, leaves nothing behind. Its source keeps its runs in use.
-type replica struct {
+type pendingClone struct {
 	op      op       // the clone that it is for
 	members *members // if it is to be sealed
 
@@ -29,16 +29,16 @@ type replica struct {
 	shares                            map[int]zones.Usage
 }
 
-func newReplica(o op, z *zones.Allocator) *replica {
-	return &replica{op: o, linked: map[*inode]*inode{}, sources: map[string]int64{}, zones: z, shares: map[int]zones.Usage{}}
+func newPendingClone(o op, z *zones.Allocator) *pendingClone {
+	return &pendingClone{op: o, linked: map[*inode]*inode{}, sources: map[string]int64{}, zones: z, shares: map[int]zones.Usage{}}
 }
 
-// build gives up once the replica is past roomBytes of metadata.
-func (r *replica) build(w *walk, top *inode, roomBytes int64) error {
+// build gives up once the pending clone is past roomBytes of metadata.
+func (r *pendingClone) build(w *walk, top *inode, roomBytes int64) error {
 	var above []*inode // the copies of the directories that the walk is in
 	return w.tree("copy", top, func(v visit) error {
 		if r.metadataBytes > roomBytes {
-			return &shortage{refusal: errOverBudget}
+			return &noRoomError{refusal: errOverBudget}
 		}
 		n, known := r.linked[v.child]
 		if !known {
@@ -54,7 +54,7 @@ func (r *replica) build(w *walk, top *inode, roomBytes int64) error {
 	})
 }
 
-func (r *replica) copy(source *inode) *inode {
+func (r *pendingClone) copy(source *inode) *inode {
 	n := &inode{
 		export: source.export, generation: r.op.generation, kind: source.kind, major: source.major, minor: source.minor,
 		attrs: source.attrs, extents: source.extents.Clone(), xattrs: source.xattrs, usedBytes: source.usedBytes,
@@ -85,12 +85,12 @@ func (r *replica) copy(source *inode) *inode {
 	}
 	r.copies.Set(int64(r.count), n)
 	r.count++
-	r.metadataBytes += n.furnish()
+	r.metadataBytes += n.initialize()
 	r.usedBytes += n.usedBytes
 	return n
 }
 
-func (r *replica) countExtents(w *walk, n *inode) error {
+func (r *pendingClone) countExtents(w *walk, n *inode) error {
 	for _, l := range n.extents.Leaves() {
 		for _, it := range l.Items {
 			r.zones.Tally(r.shares, it.Value.run(), it.Value.used())
@@ -104,9 +104,9 @@ func (r *replica) countExtents(w *walk, n *inode) error {
 	return nil
 }
 
-// number puts a replica in the table of inodes, at or above nextIno, where
+// number puts a pending clone in the table of inodes, at or above nextIno, where
 // nobody looks.
-func (st *state) number(w *walk, r *replica, first uint64) error {
+func (st *state) number(w *walk, r *pendingClone, first uint64) error {
 	r.first = first
 	for i, n := range r.copies.All() {
 		n.ino = first + uint64(i)
@@ -120,8 +120,8 @@ func (st *state) number(w *walk, r *replica, first uint64) error {
 	return nil
 }
 
-// adopt makes a numbered replica part of the state.
-func (st *state) adopt(r *replica, into *export) {
+// adopt makes a numbered pending clone part of the state.
+func (st *state) adopt(r *pendingClone, into *export) {
 	st.nextIno = r.first + r.count
 	st.unadopted -= int(r.count)
 	st.metadataBytes += r.metadataBytes

@@ -7,18 +7,18 @@ import (
 	"github.com/crfs/crfs/internal/store/medium"
 )
 
-// recovery rebuilds the state from the snapshot and the journal. It writes
+// recovery rebuilds the state from the metadata snapshot and the journal. It writes
 // nothing.
 type recovery struct {
 	medium medium.Medium
-	twins  twins
+	super  superblockPair
 	state  *state
 	// salvage, if set, is told of damage, and recovery goes on past it.
 	salvage *salvage
 
-	journal       *journal.Reader
-	snapshotZones []Range
-	window        []byte // of the metadata snapshot
+	journal           *journal.Reader
+	metaSnapshotZones []Range
+	window            []byte // of the metadata snapshot
 }
 
 func recoverStore(m medium.Medium, s *salvage) (*recovery, error) {
@@ -29,9 +29,9 @@ func recoverStore(m medium.Medium, s *salvage) (*recovery, error) {
 	if err != nil {
 		return nil, err
 	}
-	r := &recovery{medium: m, twins: t, state: newState(t.Layout), salvage: s, journal: t.ring(m).Reader(t.Snapshot.Position, t.Snapshot.Sequence)}
+	r := &recovery{medium: m, super: t, state: newState(t.Layout), salvage: s, journal: t.ring(m).Reader(t.MetaSnapshot.Position, t.MetaSnapshot.Sequence)}
 	r.journal.Salvage = s != nil
-	if err := r.loadSnapshot(); err != nil {
+	if err := r.loadMetaSnapshot(); err != nil {
 		return nil, err
 	}
 	if err := r.journal.Replay(r.applyAll, r.damaged); err != nil {
@@ -73,9 +73,9 @@ func (r *recovery) read(p []byte, offset int64) error {
 	return nil
 }
 
-// secure makes durable what recovery relied on. A process that was killed
+// makeDurable fences what recovery relied on. A process that was killed
 // leaves writes that can be read, but that a power cut would still take.
-func (r *recovery) secure() error {
+func (r *recovery) makeDurable() error {
 	if r.medium.Memory() != nil {
 		if err := r.journal.WriteBack(); err != nil {
 			return err
@@ -84,10 +84,10 @@ func (r *recovery) secure() error {
 			return err
 		}
 	}
-	if err := r.medium.Fence(); err != nil || !r.twins.differ {
+	if err := r.medium.Fence(); err != nil || !r.super.differ {
 		return err
 	}
-	return writeSuperblocks(r.medium, r.twins.encode(), 1-r.twins.holder)
+	return writeSuperblocks(r.medium, r.super.encode(), 1-r.super.holder)
 }
 
 // LastRecord returns the number of the last record that a medium holds with no
@@ -97,5 +97,5 @@ func LastRecord(m medium.Medium) (uint64, error) {
 	if err != nil {
 		return 0, err
 	}
-	return t.ring(m).Reader(t.Snapshot.Position, t.Snapshot.Sequence).LastUnbroken()
+	return t.ring(m).Reader(t.MetaSnapshot.Position, t.MetaSnapshot.Sequence).LastUnbroken()
 }

@@ -44,7 +44,7 @@ func (s *Service) setAside(fs persist.Export, once persist.Request, who vfs.Cred
 }
 
 // whyInUse looks for a writer in a tree. That of a client that has gone does not
-// count, or a job that restarts within the lease would trip over its own remains.
+// count, or a job that restarts within the session lease would trip over its own remains.
 func (s *Service) whyInUse(fs persist.Export, dir vfs.Handle, nameIt bool) (why string, err error) {
 	writers := fs.Writers()
 	if len(writers) == 0 {
@@ -57,10 +57,10 @@ func (s *Service) whyInUse(fs persist.Export, dir vfs.Handle, nameIt bool) (why 
 		if why = "a file in it is open for writing"; nameIt {
 			why = fmt.Sprintf("%q is open for writing", path)
 		}
-		return errEnough
+		return errStopWalk
 	})
 	switch {
-	case errors.Is(err, errEnough), errors.Is(err, syscall.ENAMETOOLONG): // no path leads deeper
+	case errors.Is(err, errStopWalk), errors.Is(err, syscall.ENAMETOOLONG): // no path leads deeper
 		return why, nil
 	case isGone(err):
 		return "it is being changed", nil
