@@ -202,3 +202,22 @@ func TestHolesCostNoTime(t *testing.T) {
 		}
 	}
 }
+
+// The index learns of an unlink only by asking the store, which it may not do within the write.
+func TestARemovedCheckpointDefersAWriterOnlyOnce(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s, _ := drainedSite(t)
+		s.save(1, mebibyte)
+		s.settle()
+		s.removeAll("job/1")
+		file := s.create("big")
+		if err := s.fill(file); !errors.Is(err, syscall.ENOSPC) {
+			s.refused(err, vfs.ErrLater, "")
+		}
+		synctest.Wait()
+		s.refused(s.fill(file), syscall.ENOSPC, "")
+		if s.service.Stats().WritersWaiting {
+			t.Error("a writer waits for a checkpoint that is gone")
+		}
+	})
+}
