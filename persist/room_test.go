@@ -296,7 +296,7 @@ func TestCrashInASnapshotLeavesRoomForTheNext(t *testing.T) {
 		b.rm(fmt.Sprint(name))
 	}
 
-	reached, resume := b.pause(sim.Write, "snapshotWriter")
+	reached, resume := b.pause(sim.Write, "metaSnapshotWriter")
 	defer resume()
 	b.store.mu.Lock()
 	b.store.startMetaSnapshot()

@@ -146,7 +146,7 @@ func TestWritersGoOnDuringASnapshot(t *testing.T) {
 		other.put(strings.Repeat("x", 50)+string(rune(0x4e00+i)), nil)
 	}
 	b.store.snapshotNow()
-	reached, resume := b.pause(sim.Write, "snapshotWriter")
+	reached, resume := b.pause(sim.Write, "metaSnapshotWriter")
 	defer resume()
 	b.store.mu.Lock()
 	b.store.startMetaSnapshot()
