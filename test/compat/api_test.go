@@ -175,7 +175,7 @@ func TestTheAPICheckFollowsMovesAndSeesThroughAliases(t *testing.T) {
 		dir, edit := testenv.Dir(t), strings.NewReplacer(edits...)
 		for name, text := range map[string]string{
 			"go.mod": "module example\ngo 1.26",
-			"internal/store/medium/medium.go": `package medium
+			"internal/medium/medium.go": `package medium
 				type Disk struct{ Stats []Stats; cache Cache; opaque; *counters; locker }
 				type opaque = Opaque
 				type Opaque struct{ secret int }
@@ -189,7 +189,7 @@ func TestTheAPICheckFollowsMovesAndSeesThroughAliases(t *testing.T) {
 				type Cache struct{ Hits int }
 				type Options struct{ Direct bool }`,
 			"store/store.go": `package store
-				import "example/internal/store/medium"
+				import "example/internal/medium"
 				type Options = medium.Options
 				func Open() *medium.Disk { return nil } // more`,
 		} {
@@ -202,16 +202,16 @@ func TestTheAPICheckFollowsMovesAndSeesThroughAliases(t *testing.T) {
 		{"// more", "; type Disk = medium.Disk", ""},
 		{"Hits", "Misses", ""},
 		{"Opaque", "Hidden", ""},
-		{"Count int", "Count string", "internal/store/medium: Count: changed from int to string"},
-		{"Token int", "Token uint", "internal/store/medium: Token: changed from int to uint"},
+		{"Count int", "Count string", "internal/medium: Count: changed from int to string"},
+		{"Token int", "Token uint", "internal/medium: Token: changed from int to uint"},
 		{"Open", "open", "example/store: Open: removed"},
-		{"*medium.Disk", "*medium.Cache", "example/store: Open: changed from func() *internal/store/medium.Disk to func() *internal/store/medium.Cache"},
-		{"Direct", "direct", "internal/store/medium: Options.Direct: removed"},
-		{"Writes int", "Writes uint", "internal/store/medium: Stats.Writes: changed from int to uint"},
-		{"Sync", "Flush", "internal/store/medium: (*Disk).Sync: removed"},
+		{"*medium.Disk", "*medium.Cache", "example/store: Open: changed from func() *internal/medium.Disk to func() *internal/medium.Cache"},
+		{"Direct", "direct", "internal/medium: Options.Direct: removed"},
+		{"Writes int", "Writes uint", "internal/medium: Stats.Writes: changed from int to uint"},
+		{"Sync", "Flush", "internal/medium: (*Disk).Sync: removed"},
 		{"store/store.go", "other/store.go", "example/store: removed"},
 	} {
-		got := breaks(t, old, module(t, "internal/store/medium", "internal/disks/medium", c.from, c.to))
+		got := breaks(t, old, module(t, "internal/medium", "internal/disks/medium", c.from, c.to))
 		expectEqual(t, "after a move, and "+c.from+" to "+c.to, strings.Join(got, "\n"), c.want)
 	}
 }
