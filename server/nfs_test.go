@@ -261,7 +261,7 @@ func TestNFSSaysLaterWhileRoomIsBeingMade(t *testing.T) {
 	old, file, data := r.create(r.at("old"), 0o644), r.create(r.at("file"), 0o644), make([]byte, 700<<10)
 	r.write(nfs3.OK, old, 0, data, nfs3.FileSync)
 	r.write(nfs3.ErrDQuot, file, 0, data, nfs3.FileSync)
-	r.store.SetHooks(persist.Hooks{Full: func(persist.Export, int64, bool) bool { return true }})
+	r.store.SetTier(roomIsComing{})
 	again := r.repeating()
 	again.write(nfs3.ErrJukebox, file, 0, data, nfs3.FileSync)
 	r.expect(nfs3.OK, nfs3.ProcRemove, new(r.at("old")), new(nfs3.WCCResult))
@@ -351,3 +351,8 @@ func TestNFSSeesWritesThatKeepTheFilesTimes(t *testing.T) {
 	r.expect(nfs3.OK, nfs3.ProcSetAttr, args, &result)
 	nfsEqual(t, "ctime before", result.WCC.Before.Ctime, second.Ctime)
 }
+
+// roomIsComing has a full store defer its writers.
+type roomIsComing struct{ persist.Tier }
+
+func (roomIsComing) Full(persist.Shortage) bool { return true }

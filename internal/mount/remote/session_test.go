@@ -225,7 +225,7 @@ func TestAnUnlockCutOffByARestartIsNotReclaimed(t *testing.T) {
 
 func TestWaitingForRoomIsNoTimeOut(t *testing.T) {
 	host := inproc.Start(t, inproc.Options{SizeBytes: 32 << 20, Config: server.Config{Exports: []server.Export{{QuotaBytes: 1 << 20}}}})
-	host.Store.SetHooks(persist.Hooks{Full: func(persist.Export, int64, bool) bool { return true }})
+	host.Store.SetTier(roomIsComing{})
 	const timeout = 20 * time.Millisecond
 	fs := dial(t, host.Door(link.TCP), remote.Options{Link: link.Options{Timeout: timeout}})
 	old, _ := create(t, fs, "old", testenv.Bytes(1, 900_000))
@@ -279,3 +279,8 @@ func TestALockThatCannotBeReclaimedIsReportedThoughTheReplyIsLost(t *testing.T) 
 	host.Boot()
 	refused(t, "a write under a lock that the server does not hold", write(file, []byte("x"), 0), vfs.ErrSessionLost)
 }
+
+// roomIsComing has a full store defer its writers.
+type roomIsComing struct{ persist.Tier }
+
+func (roomIsComing) Full(persist.Shortage) bool { return true }
