@@ -7,16 +7,12 @@
 package bench
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"math/rand/v2"
 	"path/filepath"
 	"runtime"
-	"slices"
-	"strings"
-	"time"
 )
 
 // Options describes a run.
@@ -84,30 +80,31 @@ func Run(ctx context.Context, options Options, targets ...Target) ([]Result, err
 	if err := options.Check(); err != nil {
 		return nil, err
 	}
-	source := newContent()
 	var medians []Result
 	for _, name := range options.Workloads {
-		var samples []Result
-		for round := range options.Rounds + 1 {
-			for _, target := range targets {
-				if ctx.Err() != nil {
-					return nil, context.Cause(ctx)
-				}
-				if options.Progress != nil {
-					options.Progress(fmt.Sprintf("%s on %s, round %d of %d", name, target.Name, round, options.Rounds))
-				}
-				results, err := job{Options: options, target: target, data: source.variant(round)}.measure(name)
-				if err != nil {
-					return nil, fmt.Errorf("%s on %s: %w", name, target.Name, err)
-				}
-				if round > 0 {
-					samples = append(samples, results...)
-				}
-			}
+		results, err := TakeTurns(ctx, options, options.Trials(name, targets...)...)
+		if err != nil {
+			return nil, err
 		}
-		medians = append(medians, summarize(samples)...)
+		medians = append(medians, results...)
 	}
 	return medians, nil
+}
+
+// Trials returns a trial of the workload for each target, whatever o.Workloads holds.
+func (o Options) Trials(workload string, targets ...Target) []Trial {
+	o.Workloads = []string{workload}
+	source := newContent()
+	var trials []Trial
+	for _, target := range targets {
+		trials = append(trials, Trial{Target: target.Name, Workload: workload, Run: func(round int) ([]Result, error) {
+			if err := o.Check(); err != nil {
+				return nil, err
+			}
+			return job{Options: o, target: target, data: source.variant(round)}.measure(workload)
+		}})
+	}
+	return trials
 }
 
 func (j job) measure(workload string) ([]Result, error) {
@@ -120,35 +117,5 @@ func (j job) measure(workload string) ([]Result, error) {
 		return nil, err
 	}
 	results, err := workloads[workload](j)
-	for i := range results {
-		results[i].Target = j.target.Name
-		results[i].Workload = strings.TrimSpace(workload + " " + results[i].Workload)
-	}
 	return results, errors.Join(err, j.target.removeAll(j.dir))
-}
-
-// summarize reduces the rounds of each measure to their medians.
-func summarize(samples []Result) []Result {
-	var medians []Result
-	for len(samples) > 0 {
-		summary := samples[0]
-		same := func(r Result) bool { return r.Target == summary.Target && r.Workload == summary.Workload }
-		var stalls, durables, cpus []float64
-		for _, r := range samples {
-			if same(r) {
-				summary.Rounds = append(summary.Rounds, r.Value)
-				stalls, durables, cpus = append(stalls, r.StallSeconds), append(durables, r.DurableSeconds), append(cpus, r.CPUSecondsPerGiB)
-			}
-		}
-		summary.Value = median(summary.Rounds)
-		summary.StallSeconds, summary.DurableSeconds, summary.CPUSecondsPerGiB = median(stalls), median(durables), median(cpus)
-		medians, samples = append(medians, summary), slices.DeleteFunc(samples, same)
-	}
-	slices.SortStableFunc(medians, func(a, b Result) int { return cmp.Compare(a.Workload, b.Workload) })
-	return medians
-}
-
-func median[T float64 | time.Duration](values []T) T {
-	sorted := slices.Sorted(slices.Values(values))
-	return (sorted[(len(sorted)-1)/2] + sorted[len(sorted)/2]) / 2
 }

@@ -32,7 +32,7 @@ func (s *suite) diskCeiling() (err error) {
 
 	var rates []float64
 	for range s.rounds + 1 {
-		start, sizeBytes := time.Now(), jobBytes["large"]
+		start, sizeBytes := time.Now(), s.shrunk(largeWrites.diskBytes, int64(len(chunk)))
 		var group errgroup.Group
 		group.SetLimit(writers)
 		for offset := int64(0); offset < sizeBytes; offset += int64(len(chunk)) {
@@ -43,6 +43,6 @@ func (s *suite) diskCeiling() (err error) {
 		}
 		rates = append(rates, float64(sizeBytes>>20)/time.Since(start).Seconds())
 	}
-	s.record(directDisk, "large", "MiB/s", rates[1:]...) // the first round allocates
+	s.record(directDisk, largeWrites.workload(), "MiB/s", rates[1:]...) // the first round allocates
 	return nil
 }

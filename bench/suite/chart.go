@@ -18,44 +18,63 @@ const (
 	rowHeight   = 20
 )
 
-var panels = []struct{ workload, title string }{
-	{"large", "1 MiB writes"}, {"blcr", "process images"}, {"small", "4 KiB writes"},
-	{"strided", "one shared file"}, {"read", "cold restart by read"}, {"mmap", "cold restart by mmap"},
-}
+// The chart has a column for what is in memory, and one for what is durable.
+var (
+	inMemory = []string{crfsShmRun, crfsShm, bareTmpfs}
+	// These would crowd the second, where peers go by any name.
+	notCharted = []string{crfsWriteback, bareDisk, directDisk}
+)
 
-// chart draws the disk-backed targets, with a panel for each workload.
+// chart draws a row of two panels for each pattern of writing, and one for restarts.
 func chart(r report) string {
-	body, bottom := &strings.Builder{}, titleHeight
-	for i, top := 0, titleHeight; i < len(panels); i++ {
-		if i%2 == 0 {
-			top = bottom
-		}
-		bars := slices.DeleteFunc(slices.Clone(r.Results), func(result bench.Result) bool {
-			inMemory := slices.Contains([]string{crfsShm, crfsAPI, crfsMirrored, crfsUnmirrored, discarding, bareTmpfs}, result.Target)
-			return inMemory || result.Workload != panels[i].workload
+	body, top := &strings.Builder{}, titleHeight
+	bars := func(workload string, memory bool) []bench.Result {
+		return slices.DeleteFunc(slices.Clone(r.Results), func(result bench.Result) bool {
+			return result.Workload != workload || slices.Contains(inMemory, result.Target) != memory || slices.Contains(notCharted, result.Target)
 		})
-		fmt.Fprintf(body, "<g transform=\"translate(%d %d)\">\n%s</g>\n", i%2*chartWidth/2, top, panel(panels[i].workload+": "+panels[i].title, bars))
-		bottom = max(bottom, top+(len(bars)+2)*rowHeight)
 	}
+	row := func(panels ...panel) {
+		height := 0
+		for column, p := range panels {
+			if len(p.bars) > 0 {
+				fmt.Fprintf(body, "<g transform=\"translate(%d %d)\">\n%s</g>\n", column*chartWidth/2, top, p.draw())
+				height = max(height, (len(p.bars)+2)*rowHeight)
+			}
+		}
+		top += height
+	}
+	for _, p := range libcPatterns {
+		title := p.name + ": " + p.title
+		row(panel{title + ", in memory", bars(p.workload(), true)}, panel{title + ", durable on a disk", bars(p.workload(), false)})
+	}
+	row(panel{"cold restart by read, from a disk", bars("read", false)}, panel{"cold restart by mmap, from a disk", bars("mmap", false)})
 	return fmt.Sprintf(`<svg xmlns="http://www.w3.org/2000/svg" width="%[1]d" height="%[2]d" viewBox="0 0 %[1]d %[2]d" font-family="sans-serif" font-size="12" fill="#222">
 <rect width="100%%" height="100%%" fill="#fff"/>
-<text x="10" y="22" font-size="15" font-weight="bold">MiB/s with four ranks, durable on one disk (each panel has its own scale)</text>
+<text x="10" y="22" font-size="15" font-weight="bold">MiB/s of an unmodified program with four ranks (each panel has its own scale)</text>
 <text x="10" y="40" fill="#666">Client and server share %[3]s</text>
 %[4]s</svg>
-`, chartWidth, bottom, html.EscapeString(r.Machine), body)
+`, chartWidth, top, html.EscapeString(r.Machine), body)
 }
 
-func panel(title string, bars []bench.Result) string {
+type panel struct {
+	title string
+	bars  []bench.Result
+}
+
+func (p panel) draw() string {
 	longest := 0.0
-	for _, bar := range bars {
+	for _, bar := range p.bars {
 		longest = max(longest, bar.Value)
 	}
 	svg := &strings.Builder{}
-	fmt.Fprintf(svg, "<text x=\"10\" y=\"14\" font-weight=\"bold\">%s</text>\n", title)
-	for row, bar := range bars {
+	fmt.Fprintf(svg, "<text x=\"10\" y=\"14\" font-weight=\"bold\">%s</text>\n", p.title)
+	for row, bar := range p.bars {
 		colour, top, width := "#9aa3ad", (row+1)*rowHeight+2, bar.Value/longest*barWidth
-		if strings.HasPrefix(bar.Target, "crfs") {
+		switch {
+		case strings.HasPrefix(bar.Target, "crfs run"):
 			colour = "#1769c2"
+		case strings.HasPrefix(bar.Target, "crfs"):
+			colour = "#8fb8e6"
 		}
 		fmt.Fprintf(svg, `<text x="%d" y="%d" text-anchor="end">%s</text>`, labelWidth, top+12, html.EscapeString(bar.Target))
 		fmt.Fprintf(svg, `<rect x="%d" y="%d" width="%.1f" height="15" fill="%s"/>`, labelWidth+6, top, width, colour)

@@ -7,14 +7,14 @@ import (
 	"github.com/crfs/crfs/bench"
 )
 
-func TestTheChartShowsOnlyWhatIsDurableOnTheDisk(t *testing.T) {
-	for target, want := range map[string]bool{
-		crfsTCP: true, crfsWriteback: true, bareDisk: true, directDisk: true, "a peer": true,
-		crfsShm: false, crfsAPI: false, crfsMirrored: false, crfsUnmirrored: false, discarding: false, bareTmpfs: false,
+func TestTheChartKeepsMemoryApartFromWhatIsDurable(t *testing.T) {
+	const left, right = "in memory", "durable on a disk"
+	for target, want := range map[string]string{
+		crfsShmRun: left, crfsShm: left, bareTmpfs: left, crfsTCPRun: right, crfsTCP: right, "a peer": right,
 	} {
-		svg := chart(report{Results: []bench.Result{{Target: target, Workload: "large", Value: 1}}})
-		if got := strings.Contains(svg, ">"+target+"<"); got != want {
-			t.Errorf("%s is shown: %v, want %v", target, got, want)
+		svg := chart(report{Results: []bench.Result{{Target: target, Workload: largeWrites.workload(), Value: 1}}})
+		if !strings.Contains(svg, ">"+target+"<") || !strings.Contains(svg, want) || strings.Count(svg, "<g ") != 1 {
+			t.Errorf("%s is not shown just %s:\n%s", target, want, svg)
 		}
 	}
 }

@@ -25,7 +25,7 @@ type figure struct {
 }
 
 func (s *suite) figure(target, workload string) figure {
-	for _, r := range s.results {
+	for _, r := range s.Results {
 		if r.Target == target && r.Workload == workload {
 			return figure{workload + " on " + target, r.Value}
 		}
@@ -33,9 +33,9 @@ func (s *suite) figure(target, workload string) figure {
 	return figure{}
 }
 
-func (s *suite) bestPeer(workload string) (best figure) {
+func (s *suite) bestPeer(workload string, lessIsBetter bool) (best figure) {
 	for _, peer := range s.peers {
-		if f := s.figure(peer.Name, workload); f.value > best.value {
+		if f := s.figure(peer.Name, workload); f.value > 0 && (best.value == 0 || f.value < best.value == lessIsBetter) {
 			best = f
 		}
 	}
@@ -51,23 +51,29 @@ func (s *suite) goals() (goals []goal) {
 			goals = append(goals, g)
 		}
 	}
-	overPeers := func(target, workload string, aim float64) { add(s.figure(target, workload), s.bestPeer(workload), aim) }
+	overPeers := func(target, workload string, aim float64) {
+		add(s.figure(target, workload), s.bestPeer(workload, aim < 0), aim)
+	}
 	over := func(target, other, workload string, aim float64) {
 		add(s.figure(target, workload), s.figure(other, workload), aim)
 	}
-	overPeers(crfsTCP, "large", 3)
-	overPeers(crfsTCP, "blcr", 2.5)
-	overPeers(crfsTCP, "strided", 2)
-	overPeers(crfsTCP, "small", 1.5)
-	overPeers(crfsWriteback, "small", 5)
+	for _, p := range libcPatterns {
+		over(crfsShmRun, bareTmpfs, p.workload(), 1)
+	}
+	for _, p := range libcPatterns {
+		overPeers(crfsTCPRun, p.workload(), p.aimOverPeers)
+	}
+	over(tmpfsRun, bareTmpfs, overheadWorkload, 0.95)
+	for _, pattern := range loadPatterns {
+		add(s.figure(crfsLimited, sharedWorkload(pattern, manyReaders)), s.figure(crfsLimited, sharedWorkload(pattern, 1)), -1.5)
+	}
 	overPeers(crfsTCP, "read", 2)
+	overPeers(crfsTCP, lsOutside, -1)
+	overPeers(crfsTCP, lsInside, -1)
+
+	overPeers(crfsWriteback, smallWrites.workload(), 5)
 	overPeers(crfsTCP, "mmap", 1)
 	overPeers(crfsTCP, "storm create", 1)
-	over(crfsShm, discarding, "large", 0.45)
-	over(crfsShm, discarding, "blcr", 0.8)
-	over(crfsShm, discarding, "small", 0.75)
-	over(crfsShm, discarding, "strided", 0.6)
-	over(crfsShm, bareTmpfs, "large", 0.5)
 	over(crfsAPI, bareTmpfs, "large", 0.8)
 	over(crfsAPI, bareTmpfs, "blcr", 0.8)
 	add(s.figure(crfsAPI, "fsync"), s.figure(unixSocket, "round trip"), -2)

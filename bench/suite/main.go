@@ -4,7 +4,6 @@
 package main
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
@@ -17,13 +16,6 @@ import (
 	"github.com/crfs/crfs/internal/cli/cmdline"
 )
 
-// report is everything that one run measured.
-type report struct {
-	Machine string         `json:"machine"`
-	Results []bench.Result `json:"results"`
-	Goals   []goal         `json:"goals"`
-}
-
 func main() {
 	app := &cli.App{
 		Name:  "bench-suite",
@@ -35,44 +27,44 @@ func main() {
 					&cli.StringFlag{Name: "disk", Required: true, Usage: "a `DIR` on the disk"},
 					&cli.StringFlag{Name: "tmpfs", Required: true, Usage: "a `DIR` on tmpfs"},
 					&cli.StringSliceFlag{Name: "peer", Usage: "a mounted peer, as `NAME=DIR`"},
-					&cli.StringFlag{Name: "only", Usage: "run only the stages in this `LIST`"},
-					&cli.IntFlag{Name: "rounds", Value: 5, Usage: "take medians of `N` rounds"},
+					&cli.StringFlag{Name: "only", Value: stageNames(), Usage: "run only the stages in this `LIST`"},
+					&cli.IntFlag{Name: "rounds", Value: 3, Usage: "take medians of `N` rounds"},
+					&cli.Int64Flag{Name: "shrink", Value: 1, Usage: "divide sizes by `N`, to try the suite out"},
+					&cli.StringFlag{Name: "python", Value: "python3", Usage: "the `PROGRAM` that can import torch"},
 					&cli.StringFlag{Name: "out", Value: "dist/bench", Usage: "write the report to `DIR`"},
 				},
 				Action: run,
 			},
-			{Name: "discard", Hidden: true, Action: func(c *cli.Context) error { return serveDiscard(c.Args().First()) }},
 		},
 	}
 	os.Exit(cmdline.Run(app, os.Args))
 }
 
-func run(c *cli.Context) (err error) {
-	s := &suite{ctx: c.Context, disk: c.String("disk"), tmpfs: c.String("tmpfs"), rounds: c.Int("rounds")}
+func run(c *cli.Context) error {
+	s := &suite{ctx: c.Context, disk: c.String("disk"), tmpfs: c.String("tmpfs"), python: c.String("python"), rounds: c.Int("rounds")}
 	for _, peer := range c.StringSlice("peer") {
 		name, dir, _ := strings.Cut(peer, "=")
 		s.peers = append(s.peers, bench.Target{Name: name, Dir: dir, DropCaches: dropCaches})
 	}
-	if s.rounds < 1 {
-		return errors.New("--rounds must be at least 1")
+	if s.Shrink = c.Int64("shrink"); s.rounds < 1 || s.Shrink < 1 {
+		return errors.New("--rounds and --shrink must be at least 1")
 	}
-	defer func() { err = errors.Join(err, s.stopAll()) }()
-	if err := s.runStages(c.String("only")); err != nil {
-		return err
+	if s.Shrink > 1 {
+		s.Notes = append(s.Notes, fmt.Sprintf("Sizes were divided by up to %d, so these are not figures to quote", s.Shrink))
 	}
-	machine, err := describeMachine()
+	chosen, err := chooseStages(c.String("only"))
 	if err != nil {
 		return err
 	}
-	return report{Machine: machine, Results: s.results, Goals: s.goals()}.write(c.String("out"))
-}
-
-func (r report) write(dir string) error {
-	table := r.Machine + "\n\n" + bench.Table(r.Results) + "\n" + goalTable(r.Goals)
-	fmt.Print(table)
-	encoded, err := json.MarshalIndent(r, "", "  ")
-	return errors.Join(err, os.MkdirAll(dir, 0o755),
-		os.WriteFile(filepath.Join(dir, "results.json"), append(encoded, '\n'), 0o644),
-		os.WriteFile(filepath.Join(dir, "results.txt"), []byte(table), 0o644),
-		os.WriteFile(filepath.Join(dir, "chart.svg"), []byte(chart(r)), 0o644))
+	self, err := os.Executable()
+	if err != nil {
+		return err
+	}
+	s.bin = filepath.Dir(self)
+	if s.Machine, err = describeMachine(); err != nil {
+		return err
+	}
+	failures := s.runStages(chosen, c.String("out"))
+	_, err = fmt.Print(s.text())
+	return errors.Join(failures, err)
 }

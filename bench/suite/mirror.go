@@ -7,16 +7,13 @@ import (
 	"net/http"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"strings"
 	"time"
+
+	"github.com/crfs/crfs/bench"
 )
 
-const (
-	crfsMirrored   = "crfs shm, tmpfs, mirrored"
-	crfsUnmirrored = "crfs shm, tmpfs, unmirrored"
-	etcdURL        = "http://127.0.0.1:2379"
-)
+const etcdURL = "http://127.0.0.1:2379"
 
 // pair is two servers that mirror each other through etcd.
 type pair struct {
@@ -30,7 +27,7 @@ func (p *pair) metrics(i int) string { return fmt.Sprintf("127.0.0.1:%d", 9500+i
 
 func (p *pair) start(i int) (err error) {
 	p.servers[i], err = p.suite.start("crfsd", "serve", "--log-level=error", "--no-root-squash", "--store", fmt.Sprintf("%s/store%d", p.dir, i),
-		"--size", "2G", "--listen", p.url(i), "--mirror", p.url(1-i), "--etcd", etcdURL, "--metrics", p.metrics(i))
+		"--size", p.suite.storeSize(2<<30), "--listen", p.url(i), "--mirror", p.url(1-i), "--etcd", etcdURL, "--metrics", p.metrics(i))
 	return err
 }
 
@@ -55,11 +52,10 @@ func (p *pair) settle() (primary int, err error) {
 }
 
 func (s *suite) startPair() (*pair, error) {
-	dir, err := os.MkdirTemp(s.tmpfs, "pair")
+	dir, err := s.tempDir("pair")
 	if err != nil {
 		return nil, err
 	}
-	s.cleanups = append(s.cleanups, func() error { return os.RemoveAll(dir) })
 	etcd := exec.Command("etcd", "--data-dir", dir+"/etcd", "--listen-client-urls", etcdURL, "--advertise-client-urls", etcdURL)
 	if err := etcd.Start(); err != nil {
 		return nil, fmt.Errorf("%w; install etcd-server", err)
@@ -79,16 +75,15 @@ func (s *suite) mirrored() error {
 	if err != nil {
 		return err
 	}
-	url := "shm://" + filepath.Join(s.tmpfs, "sock")
-	if _, err := s.serve(s.tmpfs, "2G", url); err != nil {
+	alone, err := s.startInMemory(crfsUnmirrored)
+	if err != nil {
 		return err
 	}
-	alone, _, aloneErr := s.mountCRFS(crfsUnmirrored, url)
-	mirrored, _, err := s.mountCRFS(crfsMirrored, p.url(0)+","+p.url(1))
-	if err = errors.Join(err, aloneErr); err == nil {
-		err = s.measure("large", mirrored, alone)
-	}
+	mirrored, _, err := s.mount(crfsMirrored, p.url(0)+","+p.url(1))
 	if err != nil {
+		return err
+	}
+	if err := s.measure([]bench.Target{mirrored, alone}, "large"); err != nil {
 		return err
 	}
 	var seconds []float64

@@ -16,18 +16,17 @@ import (
 	"github.com/crfs/crfs/bench"
 )
 
-// start runs a program from this one's directory, and waits until it is ready.
+// program returns the path of one that was built beside this one.
+func (s *suite) program(name string) string { return filepath.Join(s.bin, name) }
+
+// start runs such a program, and waits until it is ready.
 func (s *suite) start(program string, args ...string) (*exec.Cmd, error) {
-	self, err := os.Executable()
-	if err != nil {
-		return nil, err
-	}
 	socket, err := net.ListenUnixgram("unixgram", &net.UnixAddr{Name: fmt.Sprintf("@crfs-bench-%d", time.Now().UnixNano())})
 	if err != nil {
 		return nil, err
 	}
 	defer func() { _ = socket.Close() }() // it was only read
-	cmd := exec.Command(filepath.Join(filepath.Dir(self), program), args...)
+	cmd := exec.Command(s.program(program), args...)
 	cmd.Env, cmd.Stderr = append(os.Environ(), "NOTIFY_SOCKET="+socket.LocalAddr().String()), os.Stderr
 	if err := errors.Join(socket.SetReadDeadline(time.Now().Add(2*time.Minute)), cmd.Start()); err != nil {
 		return nil, err
@@ -49,34 +48,46 @@ func kill(cmd *exec.Cmd) error {
 }
 
 // serve starts a crfsd on a new store in dir.
-func (s *suite) serve(dir, storeSize, url string, args ...string) (*exec.Cmd, error) {
+func (s *suite) serve(dir string, storeBytes int64, url string) error {
 	store := filepath.Join(dir, fmt.Sprint("store", len(s.cleanups)))
 	s.cleanups = append(s.cleanups, func() error { return os.RemoveAll(store) })
-	return s.start("crfsd", slices.Concat([]string{"serve", "--log-level=warn", "--no-root-squash", "--store", store, "--size", storeSize, "--listen", url}, args)...)
+	_, err := s.start("crfsd", "serve", "--log-level=warn", "--no-root-squash", "--store", store, "--size", s.storeSize(storeBytes), "--listen", url)
+	return err
 }
 
-// mount runs a program that mounts the directory given as its last argument.
-func (s *suite) mount(name, program string, args ...string) (bench.Target, *exec.Cmd, error) {
-	dir, err := os.MkdirTemp(s.tmpfs, "mnt")
+// storeSize shrinks a store half as much as its jobs, some of which have a least size.
+func (s *suite) storeSize(bytes int64) string {
+	return fmt.Sprint(min(bytes, s.shrunk(2*bytes, 512<<20))>>20, "M")
+}
+
+// tempDir makes a directory on tmpfs, which lasts until the end of the scope.
+func (s *suite) tempDir(prefix string) (string, error) {
+	dir, err := os.MkdirTemp(s.tmpfs, prefix)
+	if err == nil {
+		s.cleanups = append(s.cleanups, func() error { return os.RemoveAll(dir) })
+	}
+	return dir, err
+}
+
+func (s *suite) mount(name, urls string, flags ...string) (bench.Target, *exec.Cmd, error) {
+	dir, err := s.tempDir("mnt")
 	if err != nil {
 		return bench.Target{}, nil, err
 	}
-	cmd, err := s.start(program, append(args, dir)...)
+	cmd, err := s.start("crfs", slices.Concat([]string{"mount", "--foreground", "--log-level=warn", "--server", urls}, flags, []string{dir})...)
 	if err == nil {
 		s.cleanups = append(s.cleanups, func() error { return unix.Unmount(dir, unix.MNT_DETACH) })
 	}
 	return bench.Target{Name: name, Dir: dir, DropCaches: dropCaches}, cmd, err
 }
 
-func (s *suite) mountCRFS(name, urls string, args ...string) (bench.Target, *exec.Cmd, error) {
-	return s.mount(name, "crfs", append([]string{"mount", "--foreground", "--log-level=warn", "--server", urls}, args...)...)
-}
-
-// stopAll undoes every start, last first.
-func (s *suite) stopAll() (err error) {
-	for _, cleanup := range slices.Backward(s.cleanups) {
+// scoped runs work, and then undoes whatever it started, last first.
+func (s *suite) scoped(work func() error) error {
+	outer := len(s.cleanups)
+	err := work()
+	for _, cleanup := range slices.Backward(s.cleanups[outer:]) {
 		err = errors.Join(err, cleanup())
 	}
-	s.cleanups = nil
+	s.cleanups = s.cleanups[:outer]
 	return err
 }
