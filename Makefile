@@ -8,10 +8,21 @@ ifeq ($(shell $(CC) -E -include rdma/rdma_cma.h - </dev/null >/dev/null 2>&1 && 
 export CGO_CFLAGS += -O2 -g -DCRFS_NO_VERBS
 endif
 
-.PHONY: build mount test test-compat test-race test-locks test-vm lint bench bench-store dist clean
+BIN ?= bin
+CFLAGS ?= -O2 -g
+C_RULES = -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -Wconversion -Wshadow -Werror
 
-build:
-	go build -trimpath -ldflags '$(LDFLAGS)' -o bin/ ./cmd/...
+.PHONY: build library mount test test-compat test-race test-vm lint bench bench-store dist clean
+
+# Without a C compiler there is no library, and "crfs run" says so.
+build: $(if $(shell command -v $(CC)),library)
+	go build -trimpath -ldflags '$(LDFLAGS)' -o '$(BIN)/' ./cmd/...
+
+# It is renamed into place, since running programs may have the old one mapped.
+library:
+	@mkdir -p '$(BIN)'
+	$(CC) $(C_RULES) $(CFLAGS) -shared -fPIC -fvisibility=hidden -fexceptions -Wl,-z,now,-z,nodelete -o '$(BIN)/libcrfs.so.new' cmd/libcrfs/*.c -pthread -ldl
+	@mv '$(BIN)/libcrfs.so.new' '$(BIN)/libcrfs.so'
 
 mount: build
 	mkdir -p '$(MOUNTPOINT)'
@@ -58,6 +69,7 @@ lint:
 
 bench: build
 	go build -trimpath -o bin/bench-suite ./bench/suite
+	$(CC) $(C_RULES) $(CFLAGS) -o bin/bench-libc bench/libc/*.c
 	scripts/bench $(BENCHFLAGS)
 
 bench-store:

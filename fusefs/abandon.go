@@ -68,7 +68,8 @@ func (l *loop) finish(c *call) {
 
 // undo gives back what a reply would have handed to the kernel.
 func (l *loop) undo(opcode uint32, reply []byte) {
-	if (*fuse.OutHeader)(unsafe.Pointer(&reply[0])).Status != 0 {
+	header := (*fuse.OutHeader)(unsafe.Pointer(&reply[0]))
+	if header.Status != 0 {
 		return
 	}
 	results := unsafe.Pointer(&reply[unsafe.Sizeof(fuse.OutHeader{})])
@@ -78,6 +79,8 @@ func (l *loop) undo(opcode uint32, reply []byte) {
 		l.fs.close(o)
 	}
 	switch opcode {
+	case opReadDirPlus:
+		l.fs.forgetListing(reply[unsafe.Sizeof(*header):header.Length])
 	case opOpen:
 		release((*fuse.OpenOut)(results).Fh)
 	case opCreate, opTmpfile:

@@ -3,10 +3,11 @@
 // It only translates: requests become calls on the client, and errors become
 // errnos. What it does decide is what the kernel may cache.
 //
-//   - Names are never cached, so a path always means what the source says now.
+//   - Names are not cached, so a path means what the source says now. Only stat
+//     may be answered from the listing of a large directory, for a second.
 //   - Attributes are cached for a second, and checked by an open or a lock.
-//   - File data is not cached, except for mappings, whose pages are dropped by
-//     an open or a lock. Each write(2) is one request with exactly its bytes, so
+//   - File data is cached for mappings and for readers of large files. An open or a
+//     lock drops the pages if the file has changed. Each write(2) is one request with exactly its bytes, so
 //     nodes that share a page of a file never damage each other.
 //
 // With [Options].Writeback the kernel gathers writes in its page cache instead.

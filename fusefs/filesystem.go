@@ -16,17 +16,20 @@ import (
 // filesystem answers the kernel's requests.
 type filesystem struct {
 	// The default answers ENOSYS, upon which the kernel does statx and
-	// copy_file_range by other requests, and refuses ioctl.
+	// copy_file_range by other requests.
 	fuse.RawFileSystem
 
-	engine    *engine.Engine
-	kernel    *fuse.Server
-	writeback bool
-	logger    *slog.Logger
-	eioLog    rate.Sometimes
+	engine        *engine.Engine
+	kernel        *fuse.Server
+	writeback     bool
+	mapsDirectly  bool // the kernel can map a file that is open for direct I/O
+	exactVersions bool
+	logger        *slog.Logger
+	eioLog        rate.Sometimes
 
 	calls       callTable
 	clock       atomic.Uint64 // of moments
+	rings       ringTable
 	nodes       *nodeTable
 	evicting    atomic.Bool
 	hidden      hiddenNames
@@ -42,13 +45,16 @@ func newFilesystem(e *engine.Engine, options Options) *filesystem {
 		RawFileSystem: fuse.NewDefaultRawFileSystem(),
 		engine:        e,
 		writeback:     options.Writeback,
+		exactVersions: e.Describe().ExactVersions,
 		logger:        options.Logger,
 		eioLog:        rate.Sometimes{First: 10, Interval: time.Second},
 		nodes:         newNodeTable(e.Root()),
 	}
 }
 
-func (fs *filesystem) Init(kernel *fuse.Server) { fs.kernel = kernel }
+func (fs *filesystem) Init(kernel *fuse.Server) {
+	fs.kernel, fs.mapsDirectly = kernel, kernel.KernelSettings().Flags64()&fuse.CAP_DIRECT_IO_ALLOW_MMAP != 0
+}
 
 // OnUnmount lets go of what the kernel will now never release or forget.
 func (fs *filesystem) OnUnmount() {
@@ -59,6 +65,7 @@ func (fs *filesystem) OnUnmount() {
 	for _, n := range fs.nodes.removeAll() {
 		fs.engine.Forget(n.handle, n.lookups)
 	}
+	fs.dropUnbound(0)
 }
 
 // status is the one place where an error becomes the kernel's answer.

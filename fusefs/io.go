@@ -11,21 +11,23 @@ import (
 
 func (fs *filesystem) write(in *fuse.WriteIn, data []byte) (err error) {
 	fs.counters.writes.Add(1)
+	fs.counters.requestedBytes.Add(uint64(len(data)))
 	o, offset := fs.opens.get(in.Fh), int64(in.Offset)
 	if in.WriteFlags&fuse.WRITE_CACHE != 0 {
 		return fs.writePages(o, data, offset)
 	}
 	o.writers.noteWrite(in.LockOwner)
+	at := offset
 	if in.Flags&syscall.O_APPEND != 0 && !fs.writeback {
 		// The kernel's offset is a size that it does not refresh.
-		_, err = o.file.Append(data)
+		at, err = o.file.Append(data)
 	} else {
 		err = fs.writeAt(o, data, offset)
 	}
 	if err != nil {
 		return err
 	}
-	if in.Flags&syscall.O_DSYNC != 0 {
+	if fs.dropWrittenPages(o.node, at, len(data)); in.Flags&syscall.O_DSYNC != 0 {
 		err = o.file.Sync()
 	}
 	if err == nil {
@@ -46,6 +48,7 @@ func (fs *filesystem) writeAt(o *open, data []byte, offset int64) error {
 
 // writePages takes pages, which come through any open at all.
 func (fs *filesystem) writePages(o *open, data []byte, offset int64) error {
+	o.node.pagesWritten.Store(true)
 	for _, other := range o.node.allOpens() {
 		other.checkMappers() // one that is exiting waits for this write, so it is still there
 	}
@@ -70,7 +73,12 @@ func (fs *filesystem) read(in *fuse.ReadIn, scratch []byte) (*engine.Loan, error
 }
 
 func (fs *filesystem) Fsync(_ <-chan struct{}, in *fuse.FsyncIn) fuse.Status {
-	return fs.status(fs.opens.get(in.Fh).file.Sync())
+	o := fs.opens.get(in.Fh)
+	err := o.file.Sync()
+	if err != nil {
+		fs.settleRings(o.node, ringWork{}) // so that the next write fails too
+	}
+	return fs.status(err)
 }
 
 func (fs *filesystem) Fallocate(_ <-chan struct{}, in *fuse.FallocateIn) fuse.Status {

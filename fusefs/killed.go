@@ -4,6 +4,8 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
 )
 
 // writers follows the processes that write through one open, to tell a file
@@ -15,7 +17,7 @@ type writers struct {
 	latestMapper atomic.Uint32
 
 	mu      sync.Mutex
-	owners  []uint64 // the kernel's name for a process's descriptors
+	owners  []uint64 // the kernel's name for a process's descriptors, or the pid of one with a ring
 	mappers []followed
 	died    bool
 }
@@ -45,12 +47,16 @@ func remember[T uint32 | uint64](list []T, item T, limit int) []T {
 }
 
 // noteClose must come before the kernel is answered, while the process is still there.
-func (o *open) noteClose(owner uint64, closer exitState) {
-	w := &o.writers
+func (o *open) noteClose(in *fuse.FlushIn, closer exitState) {
+	w, owner, process := &o.writers, in.LockOwner, in.LockOwner
+	if o.ringUse.Load() != ringsUnknown {
+		process = uint64(processOf(in.Pid))
+	}
+	isCloser := func(writer uint64) bool { return writer == owner || writer == process }
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	wrote := slices.Contains(w.owners, owner)
-	w.owners = slices.DeleteFunc(w.owners, func(other uint64) bool { return other == owner })
+	wrote := slices.ContainsFunc(w.owners, isCloser)
+	w.owners = slices.DeleteFunc(w.owners, isCloser)
 	w.latest.Store(0)
 	// Pages do not say who wrote them.
 	w.died = w.died || wrote && closer >= failed || o.cached && closer == killed

@@ -52,7 +52,7 @@ func (fs *filesystem) SetLkw(_ <-chan struct{}, in *fuse.LkIn) fuse.Status {
 
 func (fs *filesystem) setLock(ctx context.Context, in *fuse.LkIn) fuse.Status {
 	o, lock := fs.opens.get(in.Fh), lockOf(in)
-	if lock.Type != vfs.Exclusive && (fs.writeback || o.node.paged.Load()) {
+	if lock.Type != vfs.Exclusive && (fs.writeback || o.node.paged.Load() && o.node.hasWriter()) {
 		fs.dropPages(o.node) // the next holder must see them
 		fs.calls.awaitPages(o.node.id)
 	}

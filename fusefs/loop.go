@@ -12,6 +12,7 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
+	"github.com/crfs/crfs/internal/mount/engine"
 	"github.com/crfs/crfs/internal/sys/relay"
 	"github.com/crfs/crfs/internal/sys/spin"
 )
@@ -31,6 +32,7 @@ const (
 	opOpen        = 14
 	opRead        = 15
 	opWrite       = 16
+	opRelease     = 18
 	opFsync       = 20
 	opSetXattr    = 21
 	opGetXattr    = 22
@@ -45,6 +47,7 @@ const (
 	opIoctl       = 39
 	opBatchForget = 42
 	opFallocate   = 43
+	opReadDirPlus = 44
 	opRename2     = 45
 	opTmpfile     = 51
 )
@@ -86,6 +89,7 @@ func newLoop(fs *filesystem, d device, options *fuse.MountOptions) (*loop, error
 
 // run returns once the mount is gone and every request has ended.
 func (l *loop) run() {
+	defer l.fs.engine.AddUpstream(&engine.Upstream{Settle: l.fs.settleAllRings})()
 	var relays sync.WaitGroup
 	limit := &relay.Limit{PerRelay: math.MaxInt64, Shared: math.MaxInt64} // each request has a thread that waits for it
 	for range min(max(runtime.GOMAXPROCS(0)/processorsPerRelay, minRelays), maxRelays) {
@@ -165,7 +169,7 @@ func (l *loop) serve(r *request) error {
 	case opInterrupt:
 		l.fs.calls.interrupt((*fuse.InterruptIn)(unsafe.Pointer(&r.head)).Unique)
 		return nil
-	case opReadDir, opGetXattr, opListXattr, opIoctl: // their replies need the buffer
+	case opReadDir, opReadDirPlus, opGetXattr, opListXattr, opIoctl: // their replies need the buffer
 		message = slices.Concat(bytesOf(&r.head), r.buffer[:restBytes])[:r.length]
 	default:
 		message = slices.Concat(bytesOf(&r.head), r.buffer[:restBytes])[:r.length]
@@ -178,6 +182,10 @@ func (l *loop) serve(r *request) error {
 		l.fs.calls.begin(&r.call)
 		defer l.finish(&r.call)
 	}
+	if err := l.fs.checkListedFor(r); err != nil {
+		return l.answer(r, l.fs.status(err))
+	}
+	l.fs.settleRingsFor(r)
 	switch {
 	case r.usesProbe():
 		return l.answer(r, fuse.EPERM)
@@ -210,7 +218,7 @@ func (l *loop) delegate(r *request, message []byte) error {
 	case !status.Ok():
 		return l.answer(r, status)
 	case !l.fs.calls.claim(&r.call):
-		l.undo(r.head.Opcode, r.small)
+		l.undo(r.head.Opcode, slices.Concat(r.small, r.buffer[:max(length-smallReplyBytes, 0)]))
 		return nil
 	case length == 0:
 		return nil

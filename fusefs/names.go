@@ -15,6 +15,7 @@ func (fs *filesystem) replyEntry(in *fuse.InHeader, name string, entry vfs.Entry
 	if fs.writeback && entry.Attr.Type() == syscall.S_IFREG {
 		n = fs.upToDate(n, in, name, &entry)
 	}
+	n.listed.Store(false)
 	out.NodeId = n.id
 	out.SetAttrTimeout(fs.replyAttr(n, entry.Attr, asked, &out.Attr))
 	fs.evictIfOverLimit()
@@ -28,6 +29,13 @@ func (fs *filesystem) Lookup(_ <-chan struct{}, in *fuse.InHeader, name string, 
 		entry, target, err := fs.lookupAndPin(who, in, name)
 		if err != nil {
 			return err
+		}
+		if n := fs.nodes.current(entry.Handle); n != nil && n.mayHaveMissedRings(asked) {
+			fs.settleRings(n, ringWork{tellGrowth: true})
+			if entry.Attr, err = fs.engine.GetAttr(who, entry.Handle); err != nil {
+				fs.engine.Forget(entry.Handle, 1)
+				return err
+			}
 		}
 		if n := fs.replyEntry(in, name, entry, asked, out); target != "" {
 			n.target.Store(new(target))
@@ -97,47 +105,5 @@ func (fs *filesystem) Rename(_ <-chan struct{}, in *fuse.RenameIn, from, to stri
 	}
 	return fs.status(fs.as(&in.InHeader, func(who vfs.Cred) error {
 		return fs.engine.Rename(fs.calls.context(in.Unique), who, fs.handle(in.NodeId), from, fs.handle(in.Newdir), to, vfs.RenameMode(in.Flags))
-	}))
-}
-
-// OpenDir keeps no state: the source's cookies are the offsets of a listing.
-func (fs *filesystem) OpenDir(<-chan struct{}, *fuse.OpenIn, *fuse.OpenOut) fuse.Status {
-	return fuse.OK
-}
-
-// FsyncDir has nothing to do, since a change of names is durable when it returns.
-func (fs *filesystem) FsyncDir(<-chan struct{}, *fuse.FsyncIn) fuse.Status { return fuse.OK }
-
-func (fs *filesystem) ReadDir(_ <-chan struct{}, in *fuse.ReadIn, out *fuse.DirEntryList) fuse.Status {
-	const leastEntryBytes, maxEntries = 32, 1024
-	dir, cookie := fs.nodes.get(in.NodeId), in.Offset
-	if cookie < 1 {
-		out.AddDirEntry(fuse.DirEntry{Name: ".", Mode: syscall.S_IFDIR, Ino: dir.lastAttr().Ino, Off: 1})
-	}
-	if cookie < 2 {
-		out.AddDirEntry(fuse.DirEntry{Name: "..", Mode: syscall.S_IFDIR, Ino: fs.nodes.parentOf(dir).lastAttr().Ino, Off: 2})
-	}
-	if cookie <= 2 {
-		cookie = 0
-	}
-	limit := min(int(in.Size)/leastEntryBytes, maxEntries)
-	return fs.status(fs.as(&in.InHeader, func(who vfs.Cred) error {
-		// An empty answer would end the listing.
-		for listed := false; !listed; {
-			page, err := fs.engine.ReadDir(who, dir.handle, cookie, limit)
-			if err != nil {
-				return err
-			}
-			for _, entry := range page.Entries {
-				if cookie = entry.Cookie; fs.hidden.has(entry.Name) {
-					continue
-				}
-				if listed = true; !out.AddDirEntry(fuse.DirEntry{Name: entry.Name, Mode: entry.Type, Ino: entry.Ino, Off: cookie}) {
-					break
-				}
-			}
-			listed = listed || page.End || len(page.Entries) == 0
-		}
-		return nil
 	}))
 }

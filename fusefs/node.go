@@ -13,12 +13,16 @@ import (
 
 // node is an inode that the kernel knows.
 type node struct {
-	id           uint64
-	handle       vfs.Handle
-	paged        atomic.Bool            // the kernel has read pages of it
-	mappedWrites atomic.Bool            // a mapping has written it since it was opened
-	target       atomic.Pointer[string] // of a short symbolic link
-	hidden       atomic.Pointer[hiddenName]
+	id            uint64
+	handle        vfs.Handle
+	paged         atomic.Bool // the kernel has read pages of it
+	mappedWrites  atomic.Bool // a mapping has written it since it was opened
+	pagesWritten  atomic.Bool // since they were last dropped for an open
+	cachedReaders atomic.Int32
+	listed        atomic.Bool            // the kernel may reach it by a name from a listing
+	large         atomic.Bool            // a directory, when it was last listed
+	target        atomic.Pointer[string] // of a short symbolic link
+	hidden        atomic.Pointer[hiddenName]
 
 	// The table's mutex guards these.
 	lookups uint64 // each holds a reference at the source
@@ -33,6 +37,7 @@ type node struct {
 	users     []uint32 // since it was last closed
 
 	cached cachedFile
+	rings  nodeRings
 }
 
 // nodeTable maps the kernel's node ids, which are never reused, to handles.

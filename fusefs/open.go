@@ -21,7 +21,9 @@ type open struct {
 	file    *engine.File
 	node    *node
 	cached  bool // its I/O goes through the kernel's page cache
+	appends bool
 	writers writers
+	ringUse atomic.Int32
 }
 
 // openTable hands out file handles. Finding one takes no lock.
@@ -88,15 +90,19 @@ func accessOf(flags uint32) vfs.Access {
 	return engine.AccessOf(int(flags))
 }
 
-// registerOpen gives an open its file handle. It never sets FOPEN_KEEP_CACHE, so the kernel drops
-// the file's pages. Unless the file is new, the caller shares node.cached.changing.
+// registerOpen gives an open its file handle. Unless the file is new, the caller shares node.cached.changing.
 func (fs *filesystem) registerOpen(o *open, opener fuse.Caller, out *fuse.OpenOut) {
-	o.node.addOpen(o)
+	if o.node.addOpen(o); o.keepsRingsAway() {
+		fs.keepRingsAway(o.node)
+	}
 	// A reader seldom waits for pages, so its thread will do.
 	if o.cached && o.file.Writable() {
 		o.node.noteUser(processOf(opener.Pid))
 	} else {
 		o.node.noteUser(opener.Pid)
+	}
+	if o.cached && !fs.writeback && o.node.cachedReaders.Add(1) == 1 {
+		fs.dropAttributes(o.node) // they were given a second
 	}
 	out.Fh = fs.opens.add(o)
 	if !o.cached {
@@ -107,7 +113,7 @@ func (fs *filesystem) registerOpen(o *open, opener fuse.Caller, out *fuse.OpenOu
 // openFile also reports whether the open may use the writeback cache, which must
 // read the rest of a page that is written in part.
 func (fs *filesystem) openFile(in *fuse.InHeader, h vfs.Handle, flags uint32) (o *open, attr vfs.Attr, err error) {
-	o = &open{cached: fs.writeback}
+	o = &open{cached: fs.writeback, appends: flags&syscall.O_APPEND != 0}
 	try := func(access vfs.Access) error {
 		return fs.as(in, func(who vfs.Cred) (err error) {
 			o.file, attr, err = fs.engine.Open(who, h, access)
@@ -138,9 +144,14 @@ func (fs *filesystem) retireIfLost(n *node, o *open) bool {
 
 func (fs *filesystem) Open(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.Status {
 	n, asked := fs.nodes.get(in.NodeId), fs.next()
-	o, attr, err := fs.openFile(&in.InHeader, n.handle, in.Flags)
+	var o *open
+	var attr vfs.Attr
+	err := fs.checkListed(&in.InHeader, n)
 	if err == nil {
-		o.node = n
+		o, attr, err = fs.openFile(&in.InHeader, n.handle, in.Flags)
+	}
+	if err == nil {
+		o.node, o.cached = n, o.cached || fs.cachesReads(n, o, attr)
 		if err = fs.registerIfCurrent(o, attr, in.Caller, out); err != nil {
 			_ = o.file.Close() // nothing was written
 		}
@@ -152,6 +163,8 @@ func (fs *filesystem) Open(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut
 	if err == nil {
 		if err = fs.revalidate(n, attr, asked, o); err != nil {
 			fs.close(fs.opens.remove(out.Fh))
+		} else if !fs.writeback && !n.hasWriter() {
+			out.OpenFlags |= fuse.FOPEN_KEEP_CACHE
 		}
 	}
 	return fs.status(err)
@@ -203,7 +216,7 @@ func (fs *filesystem) Create(_ <-chan struct{}, in *fuse.CreateIn, name string, 
 }
 
 func (fs *filesystem) createNew(in *fuse.CreateIn, name string) (o *open, entry vfs.Entry, err error) {
-	o = &open{cached: fs.writeback}
+	o = &open{cached: fs.writeback, appends: in.Flags&syscall.O_APPEND != 0}
 	access := accessOf(in.Flags)
 	if fs.writeback {
 		access |= vfs.Read
@@ -249,7 +262,7 @@ func (fs *filesystem) openExisting(in *fuse.CreateIn, name string) (o *open, ent
 func (fs *filesystem) noteCloser(in *fuse.FlushIn) {
 	if o := fs.opens.get(in.Fh); o.file.Writable() {
 		closer := exitStateOf(in.Pid)
-		if o.noteClose(in.LockOwner, closer); closer == killed {
+		if o.noteClose(in, closer); closer == killed {
 			fs.calls.noteDying(in.Pid, time.Now())
 		}
 	}
@@ -258,6 +271,7 @@ func (fs *filesystem) noteCloser(in *fuse.FlushIn) {
 // Flush is each close(2) of a descriptor.
 func (fs *filesystem) Flush(_ <-chan struct{}, in *fuse.FlushIn) fuse.Status {
 	o := fs.opens.get(in.Fh)
+	fs.revokeRingsOf(o) // the descriptor may be another file's by the next write
 	flushErr := o.flush()
 	return fs.status(cmp.Or(flushErr, o.file.DropPOSIXLocks(in.LockOwner)))
 }
@@ -269,11 +283,15 @@ func (fs *filesystem) Release(_ <-chan struct{}, in *fuse.ReleaseIn) {
 }
 
 func (fs *filesystem) close(o *open) {
+	fs.revokeRingsOf(o)
 	o.checkMappers()
 	o.releaseMappers()
 	flushErr := o.flush() // a mapping may have been written since close(2)
 	if err := cmp.Or(flushErr, o.file.Close()); err != nil {
 		fs.logger.Warn("a file was closed with an error", "inode", o.node.lastAttr().Ino, "error", err)
+	}
+	if o.cached && !fs.writeback {
+		o.node.cachedReaders.Add(-1)
 	}
 	if o.node.removeOpen(o) {
 		fs.dropHiddenName(o.node)

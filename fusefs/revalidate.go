@@ -34,6 +34,7 @@ type freshness struct {
 	mayDiffer     bool // the kernel may have taken others since
 
 	checking sync.Mutex // makes opens and locks take turns; taken before the node's
+	pagesOf  vfs.Attr   // what the kernel's pages hold; guarded by checking
 }
 
 // noteAttrReply returns how long the kernel may keep attributes.
@@ -47,7 +48,8 @@ func (n *node) noteAttrReply(attr vfs.Attr, asked moment, writeback bool) time.D
 			n.cached.shrink(attr.Size)
 		}
 	}
-	if asked < n.freshness.checkedAt || asked == whenever && attr.Type() == syscall.S_IFREG {
+	// A cached read asks for the size only if it has expired, and must find the true end.
+	if n.cachedReaders.Load() > 0 || asked < n.freshness.checkedAt || n.mayHaveMissedRings(asked) || asked == whenever && attr.Type() == syscall.S_IFREG {
 		return 0
 	}
 	return attrTimeout
@@ -78,6 +80,9 @@ func (fs *filesystem) kernelMayLag(n *node, attr vfs.Attr, asked moment) bool {
 func (fs *filesystem) revalidate(n *node, attr vfs.Attr, asked moment, unopened *open) error {
 	n.freshness.checking.Lock()
 	defer n.freshness.checking.Unlock()
+	if !fs.writeback {
+		fs.dropStalePages(n, attr)
+	}
 	if !fs.kernelMayLag(n, attr, asked) {
 		return nil
 	}
@@ -92,7 +97,7 @@ func (fs *filesystem) revalidate(n *node, attr vfs.Attr, asked moment, unopened 
 // revalidateLocked is for a lock that has just been taken.
 func (fs *filesystem) revalidateLocked(o *open) error {
 	n := o.node
-	if n.paged.Load() || fs.writeback {
+	if fs.writeback || n.paged.Load() && n.hasWriter() {
 		fs.dropPages(n)
 	}
 	// A write of our own must not pass for growth: its page may be newer still.

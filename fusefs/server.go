@@ -81,8 +81,8 @@ func mount(mountpoint string, e *engine.Engine, options Options) (*Server, error
 		go kernel.Serve()
 		return nil, errors.Join(fmt.Errorf("mount %s: %w", mountpoint, err), kernel.Unmount())
 	}
-	if !options.Writeback && kernel.KernelSettings().Flags64()&fuse.CAP_DIRECT_IO_ALLOW_MMAP == 0 {
-		options.Logger.Warn("shared mappings will fail with ENODEV: they need Linux 6.6, or the writeback cache")
+	if !options.Writeback && !s.fs.mapsDirectly {
+		options.Logger.Warn("shared mappings of files that are open for writing will fail with ENODEV: they need Linux 6.6, or the writeback cache")
 	}
 	go func() {
 		defer close(s.done)
@@ -136,18 +136,19 @@ func mountOptions(options Options) *fuse.MountOptions {
 		capabilities |= fuse.CAP_WRITEBACK_CACHE
 	}
 	return &fuse.MountOptions{
-		Name:                     "crfs",
-		FsName:                   cmp.Or(options.Source, "crfs"),
-		Options:                  flags,
-		AllowOther:               options.AllowOther,
-		DirectMountStrict:        os.Geteuid() == 0,
-		ExtraCapabilities:        capabilities,
-		MaxWrite:                 requestBytes,
-		MaxBackground:            backgroundRequests,
-		EnableLocks:              true,
-		ExplicitDataCacheControl: true,
-		DisableReadDirPlus:       true, // its names would be looked up again anyway
-		Logger:                   slog.NewLogLogger(options.Logger.Handler(), slog.LevelInfo),
+		Name:              "crfs",
+		FsName:            cmp.Or(options.Source, "crfs"),
+		Options:           flags,
+		AllowOther:        options.AllowOther,
+		DirectMountStrict: os.Geteuid() == 0,
+		ExtraCapabilities: capabilities,
+		MaxWrite:          requestBytes,
+		MaxBackground:     backgroundRequests,
+		EnableLocks:       true,
+		// With neither way of invalidating, the kernel drops pages when the size changes.
+		DisabledCapabilities: fuse.CAP_AUTO_INVAL_DATA,
+		DisableReadDirPlus:   options.Writeback, // there each name needs a comparison of its own
+		Logger:               slog.NewLogLogger(options.Logger.Handler(), slog.LevelInfo),
 		// To go on after a broken invariant could acknowledge what was lost.
 		PanicHandler: func(cause any) fuse.Status { panic(cause) },
 	}

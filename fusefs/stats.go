@@ -12,20 +12,35 @@ type Stats struct {
 	SetAttrs    uint64 `json:"setattr_requests_total" help:"FUSE setattr requests."`
 	GetXattrs   uint64 `json:"getxattr_requests_total" help:"FUSE getxattr requests."`
 	KnownInodes int    `json:"known_inodes" help:"Files that the kernel remembers."`
-	Waiting     int    `json:"waiting_requests" help:"Requests that have waited for more than a second."`
-	Unfinished  int    `json:"unfinished_requests" help:"Requests of killed processes that are still under way."`
-	Abandoned   uint64 `json:"abandoned_requests_total" help:"Requests that were answered early because their process was killed."`
+
+	RequestedBytes   uint64  `json:"write_request_bytes_total" help:"Bytes written through FUSE requests."`
+	InterceptedBytes uint64  `json:"intercepted_bytes_total" help:"Bytes written through libcrfs.so."`
+	InterceptedShare float64 `json:"intercepted_share" help:"The share of all written bytes that came through libcrfs.so, from 0 to 1."`
+	Rings            int     `json:"rings" help:"Rings that processes share with the mount."`
+	RingsRefused     uint64  `json:"rings_refused_total" help:"Times a process asked for a ring and had to write through FUSE."`
+
+	Waiting    int    `json:"waiting_requests" help:"Requests that have waited for more than a second."`
+	Unfinished int    `json:"unfinished_requests" help:"Requests of killed processes that are still under way."`
+	Abandoned  uint64 `json:"abandoned_requests_total" help:"Requests that were answered early because their process was killed."`
 }
 
 type counters struct {
 	writes, reads, lookups, getAttrs, setAttrs, getXattrs, abandoned atomic.Uint64
+	requestedBytes, interceptedBytes, ringsRefused                   atomic.Uint64
 }
 
 // Stats returns the mount's counters.
 func (s *Server) Stats() Stats {
 	c := &s.fs.counters
 	waiting, unfinished := s.fs.calls.count()
+	requested, intercepted := c.requestedBytes.Load(), c.interceptedBytes.Load()
 	return Stats{
+		RequestedBytes:   requested,
+		InterceptedBytes: intercepted,
+		InterceptedShare: float64(intercepted) / float64(max(requested+intercepted, 1)),
+		Rings:            s.fs.rings.count(),
+		RingsRefused:     c.ringsRefused.Load(),
+
 		Writes:      c.writes.Load(),
 		Reads:       c.reads.Load(),
 		Lookups:     c.lookups.Load(),

@@ -35,6 +35,12 @@ func (call *crfsCall) lookup(args *crfsproto.Name) (xdr.Message, error) {
 
 func (call *crfsCall) readDir(args *crfsproto.ReadDir) (xdr.Message, error) {
 	page, err := call.fs().ReadDir(call.who, args.Dir, args.Cookie, min(args.Limit, crfsproto.MaxDirEntries))
+	if args.Plus {
+		for _, listed := range page.Entries {
+			entry, _ := call.fs().Lookup(call.who, args.Dir, listed.Name) // the client can ask why
+			page.Found = append(page.Found, entry)
+		}
+	}
 	return (*crfsproto.DirPage)(&page), err
 }
 

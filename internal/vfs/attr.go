@@ -113,6 +113,8 @@ type DirEntry struct {
 type DirPage struct {
 	Entries []DirEntry
 	End     bool
+	// Found is nil, or has an Entry for each of Entries, which is zero if it is unknown.
+	Found []Entry
 }
 
 // Usage is the space and file counts of statfs(2).

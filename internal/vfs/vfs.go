@@ -54,6 +54,12 @@ type FS interface {
 	RemoveXattr(who Cred, h Handle, name string) error
 }
 
+// PlusLister is an [FS] whose listings can bring what Lookup would. Its entries
+// need no Forget.
+type PlusLister interface {
+	ReadDirPlus(who Cred, dir Handle, cookie uint64, limit int) (DirPage, error)
+}
+
 // File is an open regular file. Its rights were settled when it was opened,
 // and it stays usable after its last name is gone.
 type File interface {
@@ -114,4 +120,6 @@ type Description struct {
 	Survives string   // what acknowledged data outlives, such as "power loss"
 	Lacks    []string // features it cannot give, in words for an operator
 	ReadOnly bool
+	// ExactVersions says that Attr.Version is a count, and not made of coarse times.
+	ExactVersions bool
 }

@@ -60,7 +60,7 @@ func noSuchCommand(c *cli.Context) error {
 // flagsFirst moves a command's flags ahead of its operands, where the parser
 // looks for them.
 func flagsFirst(app *cli.App, args []string) ([]string, error) {
-	if len(args) < 3 || app.Command(args[1]) == nil || args[len(args)-1] == completionFlag {
+	if len(args) < 3 || app.Command(args[1]) == nil || app.Command(args[1]).SkipFlagParsing || args[len(args)-1] == completionFlag {
 		return args, nil
 	}
 	flags, operands := slices.Clone(args[:2]), []string{"--"}

@@ -100,6 +100,23 @@ func (e *Engine) Lookup(who vfs.Cred, dir vfs.Handle, name string) (vfs.Entry, e
 	}
 }
 
+// ReadDirPlus is ReadDir, and also finds the files that it cheaply can. Those
+// need no Forget.
+func (e *Engine) ReadDirPlus(who vfs.Cred, dir vfs.Handle, cookie uint64, limit int) (vfs.DirPage, error) {
+	source, able := e.source.(vfs.PlusLister)
+	if !able {
+		return e.ReadDir(who, dir, cookie, limit)
+	}
+	asked := e.landings.now.Load()
+	page, err := source.ReadDirPlus(who, dir, cookie, limit)
+	for i, entry := range page.Found {
+		if e.buffered(entry.Handle).bytes > 0 || e.landings.landedSince(entry.Attr.Ino, asked) {
+			page.Found[i] = vfs.Entry{}
+		}
+	}
+	return page, err
+}
+
 // SetAttr changes attributes after every earlier write, so that a time once set
 // stays set.
 func (e *Engine) SetAttr(who vfs.Cred, h vfs.Handle, change vfs.Change) (vfs.Attr, error) {

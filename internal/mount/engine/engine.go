@@ -93,6 +93,7 @@ type Engine struct {
 
 	mu           sync.Mutex
 	closed       bool
+	upstreams    []*Upstream
 	inodes       map[vfs.Handle]*inode
 	filling      []*inode // those with a filling chunk, the oldest first
 	fillingBytes int

@@ -58,6 +58,7 @@ func (e *Engine) makeAllDurable(inodes []*inode) []lostWrite {
 
 // Flush makes every write so far durable. It fails if an open file is torn.
 func (e *Engine) Flush() error {
+	e.settleUpstreams()
 	if lostWrites := e.makeAllDurable(e.openInodes()); len(lostWrites) > 0 {
 		return fmt.Errorf("%d open files are incomplete; inode %d: %w", len(lostWrites), lostWrites[0].ino, lostWrites[0].cause)
 	}
@@ -145,7 +146,10 @@ func (e *Engine) awaitFlush(ctx context.Context, flush func() error) error {
 		return nil
 	}
 	flushed := make(chan error, 1)
-	go func() { flushed <- flush() }()
+	go func() {
+		e.settleUpstreams()
+		flushed <- flush()
+	}()
 	select {
 	case err := <-flushed:
 		return cmp.Or(context.Cause(ctx), err)

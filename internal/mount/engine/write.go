@@ -21,7 +21,7 @@ func (f *File) WriteAt(data []byte, offset int64) error {
 	for n.exclusive {
 		n.changed.Wait()
 	}
-	return f.write(data, offset)
+	return f.write(data, offset, true)
 }
 
 // Append is WriteAt at the end of the file, and returns the offset it chose.
@@ -39,10 +39,10 @@ func (f *File) Append(data []byte) (int64, error) {
 		}
 	}
 	offset := n.size
-	return offset, f.write(data, offset)
+	return offset, f.write(data, offset, true)
 }
 
-func (f *File) write(data []byte, offset int64) error {
+func (f *File) write(data []byte, offset int64, mayWait bool) error {
 	if err := f.checkWritable(); err != nil {
 		return err
 	}
@@ -62,9 +62,9 @@ func (f *File) write(data []byte, offset int64) error {
 	if worthGoingDirect(data) {
 		err = f.writeDirect(data, offset)
 	} else {
-		err = f.gather(data, offset)
+		err = f.gather(data, offset, mayWait)
 	}
-	if n.privileged && f.who.UID != 0 {
+	if n.privileged && f.who.UID != 0 && mayWait {
 		n.waitForWrites() // the source drops the bits, and stat must show them gone
 	}
 	n.dropReadAhead()
@@ -97,11 +97,11 @@ func (f *File) refuseIfFailed() error {
 }
 
 // gather copies data into the file's chunks.
-func (f *File) gather(data []byte, offset int64) error {
+func (f *File) gather(data []byte, offset int64, mayWait bool) error {
 	n := f.inode
 	var cl claim
 	for counted := false; len(data) > 0; counted = true {
-		c, err := f.fillingChunk(len(data))
+		c, err := f.fillingChunk(len(data), mayWait)
 		if err != nil {
 			return err
 		}
@@ -144,13 +144,13 @@ func (f *File) join() (*chunk, error) {
 }
 
 // fillingChunk returns the filling chunk, and starts one if there is none.
-func (f *File) fillingChunk(wantBytes int) (*chunk, error) {
+func (f *File) fillingChunk(wantBytes int, mayWait bool) (*chunk, error) {
 	n, e := f.inode, f.inode.engine
 	for {
 		if c, err := f.join(); c != nil || err != nil {
 			return c, err
 		}
-		if n.mayStartChunk() {
+		if !mayWait || n.mayStartChunk() {
 			break
 		}
 		n.changed.Wait()

@@ -48,6 +48,18 @@ func (fs *FS) ReadDir(who vfs.Cred, dir vfs.Handle, cookie uint64, limit int) (p
 	return page, err
 }
 
+// ReadDirPlus implements vfs.PlusLister.
+func (fs *FS) ReadDirPlus(who vfs.Cred, dir vfs.Handle, cookie uint64, limit int) (page vfs.DirPage, err error) {
+	args := crfsproto.ReadDir{Dir: dir, Cookie: cookie, Limit: min(max(limit, 0), crfsproto.MaxDirEntries)}
+	err = fs.run(context.Background(), false, func(try attempt) error {
+		args.Plus = try.terms.Features.Has(crfsproto.PlusListings)
+		return try.send(context.Background(), stamp{}, &call{
+			proc: crfsproto.ProcReadDir, who: who, args: &args, results: (*crfsproto.DirPage)(&page), maxResults: args.MaxResults(),
+		})
+	})
+	return page, err
+}
+
 func (fs *FS) ReadLink(who vfs.Cred, h vfs.Handle) (string, error) {
 	var target crfsproto.Bytes
 	err := fs.ask(crfsproto.ProcReadLink, who, &crfsproto.Target{Handle: h}, &target, 4+vfs.MaxLinkTarget+1)

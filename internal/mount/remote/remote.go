@@ -202,5 +202,5 @@ func (fs *FS) Root() vfs.Handle { return fs.root }
 // Describe tells what the server last said of itself.
 func (fs *FS) Describe() vfs.Description {
 	terms := &fs.attached.Load().terms
-	return vfs.Description{Survives: terms.Survives, ReadOnly: terms.ReadOnly}
+	return vfs.Description{Survives: terms.Survives, ReadOnly: terms.ReadOnly, ExactVersions: true}
 }

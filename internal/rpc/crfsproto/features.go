@@ -15,9 +15,11 @@ const (
 	KilledWriters
 	// StatusProblem adds Problem to Status.
 	StatusProblem
+	// PlusListings lets a ReadDir ask for handles and attributes.
+	PlusListings
 
 	// KnownFeatures is all that this version has.
-	KnownFeatures = WriteTimes | KilledWriters | StatusProblem
+	KnownFeatures = WriteTimes | KilledWriters | StatusProblem | PlusListings
 )
 
 // Has reports whether the set holds a feature.

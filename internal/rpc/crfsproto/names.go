@@ -91,17 +91,27 @@ func (s *SetAttr) Code(c *xdr.Codec) {
 type ReadDir struct {
 	Dir    vfs.Handle
 	Cookie uint64
-	Limit  int // at most MaxDirEntries
+	Limit  int  // at most MaxDirEntries
+	Plus   bool // needs PlusListings
 }
 
 func (r *ReadDir) Code(c *xdr.Codec) {
 	codeHandle(c, &r.Dir)
 	c.Uint64(&r.Cookie)
 	xdr.Word(c, &r.Limit)
+	if goesOn(c) {
+		c.Bool(&r.Plus)
+	}
 }
 
 // MaxResults bounds the DirPage that answers r.
-func (r *ReadDir) MaxResults() int { return 8 + r.Limit*(24+vfs.MaxName+1) }
+func (r *ReadDir) MaxResults() int {
+	const nameBytes, foundBytes = 24 + vfs.MaxName + 1, 4 + vfs.MaxHandle + 80
+	if r.Plus {
+		return 12 + r.Limit*(nameBytes+foundBytes)
+	}
+	return 8 + r.Limit*nameBytes
+}
 
 // DirPage is part of a listing.
 type DirPage vfs.DirPage
@@ -114,6 +124,13 @@ func (p *DirPage) Code(c *xdr.Codec) {
 		c.Uint64(&e.Cookie)
 	})
 	c.Bool(&p.End)
+	if p.Found == nil && (!c.Decoding() || !goesOn(c)) {
+		return
+	}
+	xdr.Array(c, &p.Found, MaxDirEntries, func(c *xdr.Codec, e *vfs.Entry) { (*Entry)(e).Code(c) })
+	if len(p.Found) != len(p.Entries) {
+		c.Fail("a listing has attributes for only some names")
+	}
 }
 
 // Make adds a file of any type.
