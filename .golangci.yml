@@ -1,6 +1,6 @@
 version: "2"
 run:
-  build-tags: [guest, compat]
+  build-tags: [guest, compat, torch]
 linters:
   default: standard
   enable: [depguard, errorlint, misspell, nolintlint, revive, unconvert]

@@ -12,7 +12,7 @@ BIN ?= bin
 CFLAGS ?= -O2 -g
 C_RULES = -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -Wconversion -Wshadow -Werror
 
-.PHONY: build library mount test test-compat test-race test-vm lint bench bench-store dist clean
+.PHONY: build library mount test test-compat test-race test-torch test-vm lint bench bench-store dist clean
 
 # Without a C compiler there is no library, and "crfs run" says so.
 build: $(if $(shell command -v $(CC)),library)
@@ -44,6 +44,7 @@ test-race:
 	@set -e; dir=$$(mktemp -d); trap 'rm -rf "$$dir"' EXIT; trap 'exit 1' INT TERM; \
 	chmod 755 "$$dir"; mkdir -m 1777 "$$dir/reports"; \
 	go build -race -trimpath -ldflags '$(LDFLAGS)' -o "$$dir/" ./cmd/...; \
+	$(MAKE) library BIN="$$dir"; \
 	status=0; \
 	CRFS_BIN="$$dir" GORACE="log_path=$$dir/reports/race atexit_sleep_ms=0" \
 		go test -count=1 -vet=off -timeout 90m ./test $(TESTFLAGS) || status=$$?; \
@@ -54,16 +55,24 @@ test-race:
 test-locks:
 	CRFS_LOCKED_UPDATES=1000000 go test -count=1 -vet=off -timeout 4h -v -run TestNoUpdateUnderALockIsLost ./test
 
+# PyTorch is too large for CI.
+test-torch: TORCH = $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/crfs-ci/torch
+test-torch:
+	[ -e '$(TORCH)/.complete' ] || { micromamba create -q -y -p '$(TORCH)' -c conda-forge pytorch-cpu && touch '$(TORCH)/.complete'; }
+	CRFS_TORCH_PYTHON='$(TORCH)/bin/python' go test -count=1 -vet=off -tags torch -run Torch ./test $(TESTFLAGS)
+
 test-vm:
 	scripts/test-vm
 
 # The linter's cache, and under -trimpath Go's cache of cgo output, hold absolute
 # paths but are keyed by content, so another checkout's entries name files that
 # may be gone. The compiler ignores -D in a module, but it enters the key.
+lint: C_FILES = $(wildcard cmd/libcrfs/*.c test/testdata/*.c)
 lint: CHECKOUT = $(firstword $(shell pwd -P | cksum))
 lint:
 	@unformatted=$$(gofmt -l .); [ -z "$$unformatted" ] || { echo "run gofmt on: $$unformatted"; exit 1; }
-	go vet -tags guest,compat ./...
+	go vet -tags guest,compat,torch ./...
+	$(if $(C_FILES),clang-tidy --quiet $(C_FILES) -- $(C_RULES))
 	GOLANGCI_LINT_CACHE="$$PWD/bin/lint-$(CHECKOUT)" GOFLAGS="$$(go env GOFLAGS) -gcflags=./...=-D=$(CHECKOUT)" \
 		golangci-lint run ./...
 

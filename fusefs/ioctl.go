@@ -2,6 +2,7 @@ package fusefs
 
 import (
 	"encoding/binary"
+	"errors"
 	"syscall"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
@@ -22,8 +23,13 @@ func (fs *filesystem) Ioctl(_ <-chan struct{}, in *fuse.IoctlIn, input []byte, _
 			return fuse.Status(syscall.EPROTO)
 		}
 		if err := fs.bind(o, in.Caller, binding); err != nil {
-			fs.counters.ringsRefused.Add(1)
+			if !errors.Is(err, syscall.ENOKEY) { // upon which the library comes back with a new ring
+				fs.counters.ringsRefused.Add(1)
+			}
 			return fs.status(err)
+		}
+		if n.paged.Load() {
+			fs.dropPages(n) // an earlier reader's, which writes through a ring would leave stale
 		}
 		binding.Time = ring.Now()
 		_, err := binary.Encode(output, binary.NativeEndian, &binding)
@@ -60,13 +66,15 @@ func (o *open) keepsRingsAway() bool {
 }
 
 // keepRingsAway follows the arrival of an open for which keepsRingsAway holds.
-func (fs *filesystem) keepRingsAway(n *node) {
+func (fs *filesystem) keepRingsAway(n *node) { fs.revokeAllRings(n, true) }
+
+func (fs *filesystem) revokeAllRings(n *node, tellGrowth bool) {
 	// A binding that is being made has either seen the open, or is seen here.
 	n.rings.mu.Lock()
 	active := n.rings.active.Load()
 	n.rings.mu.Unlock()
 	if active {
-		fs.settleRings(n, ringWork{revoke: anyOpen, tellGrowth: true})
+		fs.settleRings(n, ringWork{revoke: anyOpen, tellGrowth: tellGrowth})
 	}
 }
 

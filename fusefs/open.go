@@ -273,6 +273,9 @@ func (fs *filesystem) Flush(_ <-chan struct{}, in *fuse.FlushIn) fuse.Status {
 	o := fs.opens.get(in.Fh)
 	fs.revokeRingsOf(o) // the descriptor may be another file's by the next write
 	flushErr := o.flush()
+	if flushErr != nil {
+		fs.settleRings(o.node, ringWork{}) // so that the next write of any other open fails too
+	}
 	return fs.status(cmp.Or(flushErr, o.file.DropPOSIXLocks(in.LockOwner)))
 }
 

@@ -4,6 +4,9 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"unsafe"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
 
 	"github.com/crfs/crfs/internal/mount/ring"
 )
@@ -25,6 +28,8 @@ type nodeRings struct {
 	active    atomic.Bool   // there are rings, or the kernel is owed a size
 	emptiedAt atomic.Uint64 // the moment at which that last ended
 	woken     atomic.Bool   // a goroutine is about to take their writes
+
+	telling sync.Mutex // held while the kernel is told a size; taken before mu
 
 	mu       sync.Mutex
 	bindings []binding
@@ -60,6 +65,7 @@ func (fs *filesystem) takeLocked(n *node) (took bool) {
 func (fs *filesystem) unbindLocked(n *node, i int) {
 	r := &n.rings
 	fs.rings.release(r.bindings[i].attachedRing)
+	fs.pollSoon() // which lets the ring go
 	r.bindings, r.rings = slices.Delete(r.bindings, i, i+1), slices.Delete(r.rings, i, i+1)
 }
 
@@ -85,15 +91,22 @@ func (fs *filesystem) revokeLocked(n *node, matches func(*open) bool) {
 }
 
 // tellGrowthLocked forces the size on the kernel, as an open does and for the same reason.
+// It lets go of the mutex meanwhile: the kernel waits for the last page, whose
+// lock may be held for a request that needs the rings.
 func (fs *filesystem) tellGrowthLocked(n *node) {
 	r := &n.rings
-	if r.end > n.cached.size.Load() {
-		if err := fs.growKernelSize(n, r.end, r.last); err != nil {
+	end, last := r.end, r.last
+	if end > n.cached.size.Load() {
+		r.mu.Unlock()
+		if err := fs.growKernelSize(n, end, last); err != nil {
 			fs.logger.Warn("cannot tell the kernel a file's size", "inode", n.lastAttr().Ino, "error", err)
 		}
-		n.cached.grow(r.end)
+		n.cached.grow(end)
+		r.mu.Lock()
 	}
-	r.end = 0
+	if r.end == end {
+		r.end = 0
+	}
 }
 
 // ringWork says what a request needs done with a file's rings, besides taking their writes.
@@ -109,6 +122,10 @@ func (fs *filesystem) settleRings(n *node, work ringWork) (took bool) {
 	r := &n.rings
 	if !r.active.Load() {
 		return false
+	}
+	if work.tellGrowth {
+		r.telling.Lock()
+		defer r.telling.Unlock()
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -131,6 +148,9 @@ func (fs *filesystem) settleRings(n *node, work ringWork) (took bool) {
 
 // settleRingsFor comes before the work of a request.
 func (fs *filesystem) settleRingsFor(r *request) {
+	if r.head.Opcode == opRead && !r.usesProbe() && (*fuse.ReadIn)(unsafe.Pointer(&r.head)).ReadFlags&fuse.READ_LOCKOWNER == 0 {
+		fs.noteUseOfPages(fs.opens.get(r.head.Fh))
+	}
 	if fs.rings.empty() {
 		return
 	}
@@ -146,6 +166,14 @@ func (fs *filesystem) settleRingsFor(r *request) {
 		fs.settleRings(n, ringWork{revoke: anyOpen, tellGrowth: true})
 	default:
 		fs.settleRings(n, ringWork{tellGrowth: true})
+	}
+}
+
+// noteUseOfPages catches a mapping that the library has not seen. Its pages would
+// not show what goes through a ring.
+func (fs *filesystem) noteUseOfPages(o *open) {
+	if o.file.Writable() && o.ringUse.Swap(ringsForbidden) != ringsForbidden {
+		fs.revokeAllRings(o.node, false)
 	}
 }
 

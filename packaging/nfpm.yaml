@@ -13,6 +13,7 @@ recommends: [libibverbs1, librdmacm1, ibverbs-providers]
 contents:
   - {src: "${TREE}/bin/*", dst: /usr/bin/, expand: true}
   - {src: "${TREE}/share", dst: /usr/share, type: tree, expand: true}
+  - {src: "${TREE}/lib/crfs", dst: /usr/lib/crfs, type: tree, expand: true}
   - {src: "${TREE}/lib/systemd/system/*", dst: /lib/systemd/system/, expand: true}
   - {src: /usr/bin/crfs, dst: /sbin/mount.crfs, type: symlink}
   - {src: packaging/crfsd.toml, dst: /etc/crfs/crfsd.toml, type: config|noreplace}

@@ -37,6 +37,13 @@ const keepsACheckpoint = `
 	crfs mount --store store mnt; cmp checkpoint mnt/checkpoint; crfs umount mnt
 `
 
+// intercepts needs the library too, which "go install" does not bring.
+const intercepts = `
+	crfs doctor | grep -E '^ok +library .*/lib/crfs/libcrfs.so'
+	crfs mount --store store mnt; crfs run dd if=checkpoint of=mnt/again bs=1M; cmp checkpoint mnt/again
+	crfs stats mnt | grep -E 'intercepted share +100.0%'; crfs umount mnt
+`
+
 func TestThePackagesInstallAndMount(t *testing.T) {
 	testenv.Root(t)
 	testenv.Program(t, "dpkg", "dpkg")
@@ -45,14 +52,14 @@ func TestThePackagesInstallAndMount(t *testing.T) {
 	rig.Launch{Dir: rig.SourceRoot(t), Env: []string{"DIST=" + dist}}.Must(t, "make", "dist")
 
 	t.Run("tarball", func(t *testing.T) {
-		sandboxed(t, `tar -xf "$DIST"/*.tar.gz -C /usr/local --strip-components=1; PATH=/usr/local/bin:/usr/bin:/bin`+keepsACheckpoint, "DIST="+dist)
+		sandboxed(t, `tar -xf "$DIST"/*.tar.gz -C /usr/local --strip-components=1; PATH=/usr/local/bin:/usr/bin:/bin`+keepsACheckpoint+intercepts, "DIST="+dist)
 	})
 	t.Run("deb", func(t *testing.T) {
 		output := sandboxed(t, `
 			PATH=/usr/sbin:/usr/bin:/sbin:/bin
 			rm -f /etc/dpkg/dpkg.cfg.d/* # small images leave manuals out
 			dpkg --no-triggers --install "$DIST"/*.deb
-			`+keepsACheckpoint+`
+			`+keepsACheckpoint+intercepts+`
 			grep -q LimitMEMLOCK=infinity /lib/systemd/system/crfsd.service
 			mkdir /var/lib/crfs /run/crfs # as the unit would
 			$(sed -n 's/^ExecStart=//p' /lib/systemd/system/crfsd.service) --size 32M &
@@ -69,8 +76,10 @@ func TestThePackagesInstallAndMount(t *testing.T) {
 			for page in crfs crfsd mount.crfs; do MANWIDTH=200 man $page; done
 			source /usr/share/bash-completion/completions/crfs
 			COMP_WORDS=(crfs mount --wri) COMP_CWORD=2; _crfs; echo "completed: ${COMPREPLY[*]}"
+			COMP_WORDS=(crfs ru) COMP_CWORD=1; _crfs; echo "completed: ${COMPREPLY[*]}"
+			COMP_WORDS=(crfs run sha256su) COMP_CWORD=2; _crfs; echo "completed: ${COMPREPLY[*]}"
 		`, "DIST="+dist)
-		for _, want := range []string{"crfs mount MOUNTPOINT", "--repair", "_netdev", "completed: --writeback\n"} {
+		for _, want := range []string{"crfs mount MOUNTPOINT", "--repair", "_netdev", "completed: --writeback\n", "crfs run COMMAND", "completed: run\n", "completed: sha256sum"} {
 			if !strings.Contains(output, want) {
 				t.Errorf("the manuals and completions lack %q:\n%s", want, output)
 			}

@@ -18,6 +18,11 @@ import (
 // python starts a script, with its arguments in the list args, and waits until it prints.
 func python(t *testing.T, script string, args ...string) *rig.Process {
 	t.Helper()
+	return launchPython(t, rig.Launch{}, script, args...)
+}
+
+func launchPython(t *testing.T, launch rig.Launch, script string, args ...string) *rig.Process {
+	t.Helper()
 	const prelude = `
 import ctypes, fcntl, os, resource, signal, sys, threading, time
 args = sys.argv[1:]
@@ -33,7 +38,7 @@ def mapped(path, size):
 def proceed():
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1]); ready(); signal.sigwait([signal.SIGUSR1])
 `
-	process := rig.Launch{}.Start(t, testenv.Program(t, "python3", "python3"), append([]string{"-c", prelude + script}, args...)...)
+	process := launch.Start(t, testenv.Program(t, "python3", "python3"), append([]string{"-c", prelude + script}, args...)...)
 	rig.Eventually(t, "the script is ready", func() bool { return process.Log() != "" })
 	expectEqual(t, "what the script printed", process.Log(), "ready\n")
 	return process

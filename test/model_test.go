@@ -16,6 +16,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/crfs/crfs/internal/testenv"
+	"github.com/crfs/crfs/internal/testenv/libc"
 	"github.com/crfs/crfs/internal/testenv/rig"
 	"github.com/crfs/crfs/internal/vfs"
 )
@@ -92,7 +93,7 @@ func (s fileStep) apply(fd int, path string) string {
 	data := testenv.Bytes(uint64(s.Offset+s.Length), s.Length)
 	switch s.Call {
 	case "write":
-		n, err = unix.Pwrite(fd, data, int64(s.Offset))
+		n, err = libc.Pwrite(fd, data, int64(s.Offset))
 	case "read":
 		n, err = unix.Pread(fd, data, int64(s.Offset))
 	case "truncate":
@@ -164,6 +165,7 @@ func TestTwoMountsBehaveAsOneDirectory(t *testing.T) {
 					"":       func(t *rapid.T) { compare(t, describeTree) },
 				})
 			})
+			expectRingsIfUnderRun(t, c.a, c.b)
 		})
 	}
 }

@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/crfs/crfs/internal/testenv"
+	"github.com/crfs/crfs/internal/testenv/libc"
 	"github.com/crfs/crfs/internal/testenv/rig"
 )
 
@@ -44,6 +45,7 @@ func TestPosixCalls(t *testing.T) {
 		t.Run(source.name, func(t *testing.T) {
 			mount := source.mount(t, "--allow-other")
 			run(t, mount.Dir)
+			expectRingsIfUnderRun(t, mount)
 			mount.Unmount()
 		})
 	}
@@ -59,7 +61,7 @@ func TestThePollProbeIsNoFile(t *testing.T) {
 	}
 	expectErrno(t, "flock", unix.Flock(int(probe.Fd()), unix.LOCK_EX), unix.EPERM)
 	expectErrno(t, "link", os.Link(probe.Name(), mount.Path("link")), unix.EPERM)
-	check(t, os.WriteFile(mount.Path("f"), []byte("still served"), 0o644))
+	check(t, libc.WriteFile(mount.Path("f"), []byte("still served"), 0o644))
 }
 
 func expectErrno(t *testing.T, what string, err error, want syscall.Errno) {
@@ -96,7 +98,7 @@ func createAt(t *testing.T, path string) *os.File {
 
 func putAt(t *testing.T, file *os.File, offset int64, text string) {
 	t.Helper()
-	_, err := file.WriteAt([]byte(text), offset)
+	_, err := libc.Of(file).WriteAt([]byte(text), offset)
 	check(t, err)
 }
 
@@ -181,7 +183,7 @@ func posixRenames(t *testing.T, dir string) {
 	rename := func(from, to string, flags uint) error {
 		return unix.Renameat2(unix.AT_FDCWD, in(from), unix.AT_FDCWD, in(to), flags)
 	}
-	check(t, errors.Join(os.WriteFile(in("a"), []byte("a"), 0o644), os.WriteFile(in("b"), []byte("b"), 0o644),
+	check(t, errors.Join(libc.WriteFile(in("a"), []byte("a"), 0o644), libc.WriteFile(in("b"), []byte("b"), 0o644),
 		os.MkdirAll(in("full/sub"), 0o755), os.Mkdir(in("empty"), 0o755), os.Link(in("a"), in("twin"))))
 	for _, refusal := range []struct {
 		from, to string
@@ -213,7 +215,7 @@ func posixRenames(t *testing.T, dir string) {
 func posixOddNames(t *testing.T, dir string) {
 	names := []string{"\x01", "\n", " ", "...", "A", "a", `a\b`, "e\u0301", strings.Repeat("n", 255), "\u00e9", "\xff\xfe"}
 	for _, name := range names {
-		check(t, os.WriteFile(filepath.Join(dir, name), []byte(name), 0o644))
+		check(t, libc.WriteFile(filepath.Join(dir, name), []byte(name), 0o644))
 	}
 	for _, name := range names {
 		expectFile(t, filepath.Join(dir, name), []byte(name))
@@ -221,7 +223,7 @@ func posixOddNames(t *testing.T, dir string) {
 	if got := namesIn(t, dir); !slices.Equal(got, names) {
 		t.Errorf("listed %q", got)
 	}
-	expectErrno(t, "a long name", os.WriteFile(filepath.Join(dir, strings.Repeat("n", 256)), nil, 0o644), unix.ENAMETOOLONG)
+	expectErrno(t, "a long name", libc.WriteFile(filepath.Join(dir, strings.Repeat("n", 256)), nil, 0o644), unix.ENAMETOOLONG)
 	target := strings.Repeat("\xff/", 2047)
 	check(t, os.Symlink(target, filepath.Join(dir, "link")))
 	got, err := os.Readlink(filepath.Join(dir, "link"))
@@ -334,7 +336,7 @@ func posixAppend(t *testing.T, dir string) {
 	plain := createAt(t, filepath.Join(dir, "log"))
 	first, second := openAt(t, plain.Name(), os.O_WRONLY|os.O_APPEND), openAt(t, plain.Name(), os.O_WRONLY|os.O_APPEND|os.O_SYNC)
 	add := func(file *os.File, text string) {
-		_, err := file.WriteString(text)
+		_, err := libc.Of(file).WriteString(text)
 		check(t, err)
 	}
 	add(first, "gone")
@@ -351,9 +353,9 @@ func posixAppend(t *testing.T, dir string) {
 
 func mapped(t *testing.T, file *os.File, length, protection, flags int) []byte {
 	t.Helper()
-	memory, err := unix.Mmap(int(file.Fd()), 0, length, protection, flags)
+	memory, err := libc.Mmap(int(file.Fd()), 0, length, protection, flags)
 	check(t, err)
-	t.Cleanup(func() { check(t, unix.Munmap(memory)) })
+	t.Cleanup(func() { check(t, libc.Munmap(memory)) })
 	return memory
 }
 
@@ -362,7 +364,7 @@ func posixMappings(t *testing.T, dir string) {
 	file := createAt(t, filepath.Join(dir, "new"))
 	putAt(t, file, 0, string(want))
 	path := filepath.Join(dir, "f")
-	check(t, errors.Join(os.WriteFile(path, []byte("old"), 0o644), file.Chmod(0o444), os.Rename(file.Name(), path)))
+	check(t, errors.Join(libc.WriteFile(path, []byte("old"), 0o644), file.Chmod(0o444), os.Rename(file.Name(), path)))
 
 	private := mapped(t, file, len(want), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE)
 	shared := mapped(t, file, len(want), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
@@ -390,13 +392,13 @@ func posixKernelCopies(t *testing.T, dir string) {
 	defer func() { check(t, errors.Join(unix.Close(pipe[0]), unix.Close(pipe[1]))) }()
 	for name, move := range map[string]func(to int, offset *int64) (int, error){
 		"copy_file_range": func(to int, offset *int64) (int, error) {
-			return unix.CopyFileRange(int(from.Fd()), offset, to, nil, len(want), 0)
+			return libc.CopyFileRange(int(from.Fd()), offset, to, nil, len(want), 0)
 		},
-		"sendfile": func(to int, offset *int64) (int, error) { return unix.Sendfile(to, int(from.Fd()), offset, len(want)) },
+		"sendfile": func(to int, offset *int64) (int, error) { return libc.Sendfile(to, int(from.Fd()), offset, len(want)) },
 		"splice": func(to int, offset *int64) (int, error) {
-			moved, err := unix.Splice(int(from.Fd()), offset, pipe[1], nil, len(want), 0)
+			moved, err := libc.Splice(int(from.Fd()), offset, pipe[1], nil, len(want), 0)
 			if err == nil {
-				moved, err = unix.Splice(pipe[0], nil, to, nil, int(moved), 0)
+				moved, err = libc.Splice(pipe[0], nil, to, nil, int(moved), 0)
 			}
 			return int(moved), err
 		},

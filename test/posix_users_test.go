@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/crfs/crfs/internal/testenv"
+	"github.com/crfs/crfs/internal/testenv/libc"
 	"github.com/crfs/crfs/internal/testenv/rig"
 )
 
@@ -57,7 +58,7 @@ func makeOwned(t *testing.T, path string, uid, gid int, mode uint32) string {
 	if mode&unix.S_IFDIR != 0 {
 		check(t, os.Mkdir(path, 0))
 	} else {
-		check(t, os.WriteFile(path, []byte("data"), 0))
+		check(t, libc.WriteFile(path, []byte("data"), 0))
 	}
 	check(t, errors.Join(os.Chown(path, uid, gid), unix.Chmod(path, mode&0o7777)))
 	return path
@@ -75,7 +76,7 @@ func posixManyGroups(t *testing.T, dir string) {
 		asUser(t, 1000, held, func() {
 			_, listErr := os.ReadDir(team)
 			mine := filepath.Join(team, "mine")
-			for i, err := range []error{listErr, os.WriteFile(file, []byte("x"), 0), os.WriteFile(mine, nil, 0o600), os.Chown(mine, -1, 2077), os.Remove(mine)} {
+			for i, err := range []error{listErr, libc.WriteFile(file, []byte("x"), 0), libc.WriteFile(mine, nil, 0o600), os.Chown(mine, -1, 2077), os.Remove(mine)} {
 				if len(held) == len(groups) {
 					expectSuccess(t, fmt.Sprint("a member's call ", i), err)
 				} else {
@@ -90,7 +91,7 @@ func posixStickyAndSetgid(t *testing.T, dir string) {
 	shared := makeOwned(t, filepath.Join(dir, "shared"), 0, 3000, unix.S_IFDIR|0o3777)
 	file, sub := filepath.Join(shared, "f"), filepath.Join(shared, "sub")
 	asUser(t, 1000, nil, func() {
-		expectSuccess(t, "create", errors.Join(os.WriteFile(file, nil, 0o700), os.Mkdir(sub, 0o700)))
+		expectSuccess(t, "create", errors.Join(libc.WriteFile(file, nil, 0o700), os.Mkdir(sub, 0o700)))
 		expectSuccess(t, "chmod outside the group", unix.Chmod(file, 0o2750))
 	})
 	expectEqual(t, "the file", standing(t, file), "1000:3000 750")
@@ -114,7 +115,7 @@ func posixOwnership(t *testing.T, dir string) {
 		expectErrno(t, "a stranger's choice of time", unix.Utimes(file, make([]unix.Timeval, 2)), unix.EPERM)
 		expectSuccess(t, "a writer's touch", unix.UtimesNanoAt(unix.AT_FDCWD, file, nil, 0))
 		expectSuccess(t, "a writer's truncate", os.Truncate(file, 1))
-		expectSuccess(t, "a writer's rewrite", os.WriteFile(file, []byte("theirs"), 0))
+		expectSuccess(t, "a writer's rewrite", libc.WriteFile(file, []byte("theirs"), 0))
 		expectSuccess(t, "a writer's rename", os.Rename(file, file+"2"))
 		expectSuccess(t, "a writer's next close", openAndClose(file+"2", os.O_WRONLY))
 	})
@@ -130,9 +131,9 @@ func posixRightsAreSettledAtOpen(t *testing.T, dir string) {
 			if expectSuccess(t, "open", err); err != nil {
 				return
 			}
-			_, before := file.WriteAt([]byte("A"), 1)
+			_, before := libc.Of(file).WriteAt([]byte("A"), 1)
 			chmod := file.Chmod(0)
-			_, after := file.WriteAt([]byte("Axy"), 3)
+			_, after := libc.Of(file).WriteAt([]byte("Axy"), 3)
 			expectSuccess(t, "calls through the open file", errors.Join(before, chmod, after, file.Truncate(5), file.Close()))
 			expectErrno(t, "a new open", openAndClose(path, os.O_WRONLY), unix.EACCES)
 		})
@@ -142,7 +143,7 @@ func posixRightsAreSettledAtOpen(t *testing.T, dir string) {
 
 func posixWritesDropSetID(t *testing.T, dir string) {
 	for name, change := range map[string]func(file *os.File) error{
-		"write":    func(file *os.File) error { _, err := file.WriteString("x"); return err },
+		"write":    func(file *os.File) error { _, err := libc.Of(file).WriteString("x"); return err },
 		"truncate": func(file *os.File) error { return file.Truncate(1) },
 	} {
 		path := makeOwned(t, filepath.Join(dir, name), 0, 0, 0o6777)

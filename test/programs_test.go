@@ -32,6 +32,7 @@ func TestLAMMPSRestartsThroughMPIIOWithRanksOnTwoMounts(t *testing.T) {
 			t.Errorf("one node wrote only %v bytes", written)
 		}
 	}
+	expectRingsIfUnderRun(t, c.a, c.b)
 	c.crashAll()
 	if got, want := rig.LAMMPSResume(t, restart, c.b.Dir, c.a.Dir), rig.LAMMPSResume(t, restart, local, local); got != want {
 		t.Errorf("from crfs:\n%s\nfrom a local directory:\n%s", got, want)
@@ -56,6 +57,7 @@ func TestH5pyResumesOnEitherNode(t *testing.T) {
 	c := newTwoNodes(t, crashable, "--writeback")
 	for i, node := range []*rig.Mounted{c.a, c.b, c.a, c.b} {
 		if i == 3 {
+			expectRingsIfUnderRun(t, c.a, c.b)
 			c.crashAll()
 		}
 		if got := rig.Must(t, python, "-c", h5pyJob, node.Path("state.h5")); got != string(rune('0'+i))+"\n" {
@@ -76,6 +78,7 @@ func TestFioVerifiesAfterACrash(t *testing.T) {
 			--name=mapped --rw=randwrite --bs=8k --ioengine=mmap`)...)
 	}
 	run(c.a.Dir, "--do_verify=1")
+	expectRingsIfUnderRun(t, c.a)
 	c.crashAll()
 	run(c.b.Dir, "--verify_only")
 }

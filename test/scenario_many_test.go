@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/crfs/crfs/internal/testenv"
+	"github.com/crfs/crfs/internal/testenv/libc"
 	"github.com/crfs/crfs/internal/testenv/rig"
 )
 
@@ -26,13 +27,14 @@ func TestNodesInterleaveRecordsInOneFile(t *testing.T) {
 		file := openFile(t, node.Path("shared"), createFlags)
 		nodes.Go(func() (err error) {
 			for at := first * recordBytes; at < len(want) && err == nil; at += 2 * recordBytes {
-				_, err = file.WriteAt(want[at:at+recordBytes], int64(at))
+				_, err = libc.Of(file).WriteAt(want[at:at+recordBytes], int64(at))
 			}
 			return errors.Join(err, file.Close())
 		})
 	}
 	check(t, nodes.Wait())
 	c.expect(t, "shared", want)
+	expectRingsIfUnderRun(t, c.a, c.b)
 }
 
 // locker takes or drops an exclusive lock on a whole file.
@@ -65,7 +67,7 @@ func TestLocksLoseNoUpdateAcrossNodes(t *testing.T) {
 	const increments = 100
 	c := newTwoNodes(t, rig.ServerOptions{})
 	for kind, lock := range lockers {
-		check(t, os.WriteFile(c.a.Path(kind), make([]byte, 8), 0o644))
+		check(t, libc.WriteFile(c.a.Path(kind), make([]byte, 8), 0o644))
 		var nodes errgroup.Group
 		for _, node := range []*rig.Mounted{c.a, c.b} {
 			file, count := openFile(t, node.Path(kind), os.O_RDWR), make([]byte, 8)
@@ -73,7 +75,7 @@ func TestLocksLoseNoUpdateAcrossNodes(t *testing.T) {
 				for n := 0; n < increments && err == nil; n++ {
 					lockErr := lock(file, true, true)
 					_, readErr := file.ReadAt(count, 0)
-					_, writeErr := file.WriteAt(binary.BigEndian.AppendUint64(nil, binary.BigEndian.Uint64(count)+1), 0)
+					_, writeErr := libc.Of(file).WriteAt(binary.BigEndian.AppendUint64(nil, binary.BigEndian.Uint64(count)+1), 0)
 					err = errors.Join(lockErr, readErr, writeErr, lock(file, false, false))
 				}
 				return errors.Join(err, file.Close())
@@ -121,6 +123,7 @@ func TestFsyncIsSeenElsewhereAndSurvivesWithTheFileOpen(t *testing.T) {
 	writeAt(t, file, want, 0)
 	check(t, file.Sync())
 	expectFile(t, c.b.Path("f"), want)
+	expectRingsIfUnderRun(t, c.a)
 	c.a.Kill()
 	c.server.Restart()
 	c.a.Remount()
@@ -129,13 +132,13 @@ func TestFsyncIsSeenElsewhereAndSurvivesWithTheFileOpen(t *testing.T) {
 
 func TestAMountKilledMidWriteIsClearedByTheNext(t *testing.T) {
 	mount, want := rig.Mount(t, "--store", testenv.Dir(t)+"/store", "--size", "64M"), testenv.Bytes(1, 5<<20)
-	check(t, os.WriteFile(mount.Path("earlier"), want, 0o644))
+	check(t, libc.WriteFile(mount.Path("earlier"), want, 0o644))
 	file, started := openFile(t, mount.Path("later"), createFlags), make(chan struct{})
 	var writer errgroup.Group
 	writer.Go(func() error {
-		_, err := file.WriteAt(want, 0)
+		_, err := libc.Of(file).WriteAt(want, 0)
 		for close(started); err == nil; {
-			_, err = file.WriteAt(want, 0)
+			_, err = libc.Of(file).WriteAt(want, 0)
 		}
 		return err
 	})
@@ -149,7 +152,7 @@ func TestAMountKilledMidWriteIsClearedByTheNext(t *testing.T) {
 
 func TestARenameBeforeClosePublishesTheWholeFile(t *testing.T) {
 	c, want := newTwoNodes(t, rig.ServerOptions{}), testenv.Bytes(1, 5<<20+7)
-	check(t, os.WriteFile(c.a.Path("model"), []byte("old"), 0o644))
+	check(t, libc.WriteFile(c.a.Path("model"), []byte("old"), 0o644))
 	file := openFile(t, c.a.Path("tmp"), createFlags)
 	check(t, file.Truncate(int64(len(want))))
 	writeAt(t, file, want, 0)
@@ -161,17 +164,17 @@ func TestARenameBeforeClosePublishesTheWholeFile(t *testing.T) {
 func TestAnOpenOrMappedFileOutlivesItsNameAndTheServer(t *testing.T) {
 	c, want := newTwoNodes(t, rig.ServerOptions{Size: "32M"}), testenv.Bytes(1, 3<<20)
 	for _, name := range []string{"deleted", "replaced"} {
-		check(t, os.WriteFile(c.a.Path(name), want, 0o644))
+		check(t, libc.WriteFile(c.a.Path(name), want, 0o644))
 	}
 	deleted, replaced := openFile(t, c.b.Path("deleted"), os.O_RDONLY), openFile(t, c.b.Path("replaced"), os.O_RDONLY)
-	mapped, err := unix.Mmap(int(replaced.Fd()), 0, len(want), unix.PROT_READ, unix.MAP_SHARED)
+	mapped, err := libc.Mmap(int(replaced.Fd()), 0, len(want), unix.PROT_READ, unix.MAP_SHARED)
 	check(t, errors.Join(err, replaced.Close()))
-	defer func() { check(t, unix.Munmap(mapped)) }()
+	defer func() { check(t, libc.Munmap(mapped)) }()
 
 	check(t, os.Remove(c.a.Path("deleted")))
 	c.server.Restart()
 	for round := range 12 { // enough to reuse any space that was wrongly freed
-		check(t, os.WriteFile(c.a.Path("new"), testenv.Bytes(uint64(round+2), len(want)), 0o644))
+		check(t, libc.WriteFile(c.a.Path("new"), testenv.Bytes(uint64(round+2), len(want)), 0o644))
 		check(t, os.Rename(c.a.Path("new"), c.a.Path("replaced")))
 	}
 	c.server.Restart()
@@ -198,11 +201,12 @@ func TestASilentClientLosesItsSessionAndItsBufferedWrites(t *testing.T) {
 	check(t, fresh.Close())
 
 	c.a.Signal(syscall.SIGCONT)
-	_, err := stale.WriteAt([]byte("later"), 0)
+	_, err := libc.Of(stale).WriteAt([]byte("later"), 0)
 	if err = errors.Join(err, stale.Close()); !errors.Is(err, syscall.EIO) {
 		t.Errorf("the stale writer was told %v", err)
 	}
 	c.expect(t, "f", []byte("fresh"))
+	expectRingsIfUnderRun(t, c.a, c.b)
 }
 
 // The kernel writes a file's dirty pages through its newest open.
@@ -211,14 +215,14 @@ func TestPagesOfALostSessionDoNotLandThroughANewOpen(t *testing.T) {
 	mapper := rig.Mount(t, "--server", c.server.URL("shm"))
 	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true)) // or SIGBUS would leave the mounts behind
 	mapShared := func(file *os.File) []byte {
-		mapped, err := unix.Mmap(int(file.Fd()), 0, 5, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+		mapped, err := libc.Mmap(int(file.Fd()), 0, 5, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
 		check(t, err)
-		t.Cleanup(func() { check(t, unix.Munmap(mapped)) })
+		t.Cleanup(func() { check(t, libc.Munmap(mapped)) })
 		return mapped
 	}
 	lock, stale := lockers["flock"], map[string]*os.File{}
 	for name, node := range map[string]*rig.Mounted{"written": c.a, "mapped": mapper} {
-		check(t, os.WriteFile(c.b.Path(name), []byte("first"), 0o644))
+		check(t, libc.WriteFile(c.b.Path(name), []byte("first"), 0o644))
 		stale[name] = openFile(t, node.Path(name), os.O_RDWR)
 		check(t, lock(stale[name], true, false))
 	}

@@ -18,6 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/crfs/crfs/internal/testenv"
+	"github.com/crfs/crfs/internal/testenv/libc"
 	"github.com/crfs/crfs/internal/testenv/rig"
 )
 
@@ -50,7 +51,7 @@ func openFile(t testing.TB, path string, flags int) *os.File {
 
 func writeAt(t testing.TB, file *os.File, data []byte, offset int) {
 	t.Helper()
-	_, err := file.WriteAt(data, int64(offset))
+	_, err := libc.Of(file).WriteAt(data, int64(offset))
 	check(t, err)
 }
 
@@ -88,6 +89,7 @@ func TestScenariosOfOneWriter(t *testing.T) {
 					}
 				})
 			}
+			expectRingsIfUnderRun(t, c.a)
 			c.a.Unmount()
 			c.b.Unmount()
 			c.server.Stop()
@@ -98,7 +100,7 @@ func TestScenariosOfOneWriter(t *testing.T) {
 
 func (c twoNodes) overwriteKeepsSize(t *testing.T) {
 	want := testenv.Bytes(1, 300)
-	check(t, os.WriteFile(c.a.Path("f"), want, 0o644))
+	check(t, libc.WriteFile(c.a.Path("f"), want, 0o644))
 	file := openFile(t, c.a.Path("f"), os.O_WRONLY)
 	copy(want[200:], testenv.Bytes(2, 72))
 	writeAt(t, file, want[200:272], 200)
@@ -197,7 +199,7 @@ func (c twoNodes) statRacesClose(t *testing.T) {
 	}
 	defer closed.Store(files)
 	for n := range files {
-		check(t, os.WriteFile(c.a.Path(fmt.Sprint(n+1)), make([]byte, sizeBytes), 0o644))
+		check(t, libc.WriteFile(c.a.Path(fmt.Sprint(n+1)), make([]byte, sizeBytes), 0o644))
 		closed.Add(1)
 	}
 	check(t, watchers.Wait())
@@ -211,7 +213,7 @@ func (c twoNodes) appendsAreKept(t *testing.T) {
 			node = c.b
 		}
 		file := openFile(t, node.Path("log"), os.O_WRONLY|os.O_CREATE|os.O_APPEND)
-		_, err := file.Write(line)
+		_, err := libc.Of(file).Write(line)
 		check(t, errors.Join(err, file.Close()))
 		want = append(want, line...)
 	}
@@ -221,13 +223,13 @@ func (c twoNodes) appendsAreKept(t *testing.T) {
 // appendDurably returns the first error of a write, fsync and close.
 func appendDurably(t *testing.T, path string, data []byte) error {
 	file := openFile(t, path, os.O_WRONLY|os.O_CREATE|os.O_APPEND)
-	_, err := file.Write(data)
+	_, err := libc.Of(file).Write(data)
 	return errors.Join(err, file.Sync(), file.Close())
 }
 
 func (c twoNodes) fullStore(t *testing.T) {
 	older := testenv.Bytes(1, 1<<20)
-	check(t, os.WriteFile(c.a.Path("older"), older, 0o644))
+	check(t, libc.WriteFile(c.a.Path("older"), older, 0o644))
 	for _, piece := range [][]byte{make([]byte, 4<<20), make([]byte, 64<<10), make([]byte, 1024), make([]byte, 2)} {
 		var err error
 		for tries := 0; err == nil && tries < 10_000; tries++ {
@@ -240,13 +242,13 @@ func (c twoNodes) fullStore(t *testing.T) {
 	c.expect(t, "older", older)
 	check(t, os.Remove(c.a.Path("filler")))
 	rig.Eventually(t, "the space returns", func() bool { return freeBytes(t, c.a.Dir) > 8<<20 })
-	check(t, os.WriteFile(c.a.Path("newer"), older, 0o644))
+	check(t, libc.WriteFile(c.a.Path("newer"), older, 0o644))
 }
 
 func (c twoNodes) forkAndDup(t *testing.T) {
 	file := openFile(t, c.a.Path("f"), createFlags)
 	write := func(file *os.File, text string) {
-		_, err := file.WriteString(text)
+		_, err := libc.Of(file).WriteString(text)
 		check(t, err)
 	}
 	write(file, "parent ")
@@ -264,15 +266,15 @@ func (c twoNodes) forkAndDup(t *testing.T) {
 
 func (c twoNodes) reopenAndTruncate(t *testing.T) {
 	for round := range 100 {
-		check(t, os.WriteFile(c.a.Path("f"), testenv.Bytes(0, 9000), 0o644))
+		check(t, libc.WriteFile(c.a.Path("f"), testenv.Bytes(0, 9000), 0o644))
 		want := testenv.Bytes(uint64(round+1), 100+round)
-		check(t, os.WriteFile(c.a.Path("f"), want, 0o644))
+		check(t, libc.WriteFile(c.a.Path("f"), want, 0o644))
 		c.expect(t, "f", want)
 		check(t, os.Remove(c.a.Path("f")))
 	}
 }
 
-// signalsAndSlowServer makes raw system calls, since package os hides EINTR.
+// signalsAndSlowServer makes bare calls, since package os hides EINTR.
 func (c twoNodes) signalsAndSlowServer(t *testing.T) {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
@@ -298,7 +300,7 @@ func (c twoNodes) signalsAndSlowServer(t *testing.T) {
 		fd, err := unix.Open(c.a.Path("f"), unix.O_WRONLY|unix.O_CREAT|unix.O_TRUNC|unix.O_CLOEXEC, 0o644)
 		check(t, err)
 		for piece := range slices.Chunk(want, 300_000) {
-			if n, err := unix.Write(fd, piece); n != len(piece) || err != nil {
+			if n, err := libc.Write(fd, piece); n != len(piece) || err != nil {
 				t.Errorf("write: %d, %v", n, err)
 			}
 		}
@@ -311,19 +313,19 @@ func (c twoNodes) signalsAndSlowServer(t *testing.T) {
 }
 
 func (c twoNodes) replaceAndMap(t *testing.T) {
-	check(t, os.WriteFile(c.a.Path("model"), []byte("old"), 0o644))
+	check(t, libc.WriteFile(c.a.Path("model"), []byte("old"), 0o644))
 	want := testenv.Bytes(1, 300_000)
 	file := openFile(t, c.a.Path("tmp"), createFlags|os.O_EXCL)
 	writeAt(t, file, want, 0)
 	check(t, errors.Join(file.Chmod(0o400), os.Rename(c.a.Path("tmp"), c.a.Path("model"))))
 	for _, sharing := range []int{unix.MAP_PRIVATE, unix.MAP_SHARED} {
-		mapped, err := unix.Mmap(int(file.Fd()), 0, len(want), unix.PROT_READ|unix.PROT_WRITE, sharing)
+		mapped, err := libc.Mmap(int(file.Fd()), 0, len(want), unix.PROT_READ|unix.PROT_WRITE, sharing)
 		check(t, err)
 		if !bytes.Equal(mapped, want) {
 			t.Errorf("mapping %d does not show the file", sharing)
 		}
 		mapped[sharing*70_000] ^= 0xff
-		check(t, errors.Join(unix.Msync(mapped, unix.MS_SYNC), unix.Munmap(mapped)))
+		check(t, errors.Join(unix.Msync(mapped, unix.MS_SYNC), libc.Munmap(mapped)))
 	}
 	want[unix.MAP_SHARED*70_000] ^= 0xff
 	check(t, file.Close())
@@ -352,7 +354,7 @@ func (c twoNodes) threadsShareAFile(t *testing.T) {
 	for thread := range threads {
 		writers.Go(func() (err error) {
 			for at, end := thread*shareBytes, (thread+1)*shareBytes; at < end && err == nil; at += 100_000 {
-				_, err = file.WriteAt(want[at:min(at+100_000, end)], int64(at))
+				_, err = libc.Of(file).WriteAt(want[at:min(at+100_000, end)], int64(at))
 			}
 			return err
 		})

@@ -17,6 +17,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/crfs/crfs/internal/testenv"
+	"github.com/crfs/crfs/internal/testenv/libc"
 	"github.com/crfs/crfs/internal/testenv/rig"
 )
 
@@ -45,7 +46,7 @@ func (w *soakWriter) checkpoint() error {
 		data := testenv.Bytes(w.random.Uint64(), 1+w.random.IntN(1<<w.random.IntN(21)))
 		w.last = append(w.last, make([]byte, max(0, offset+len(data)-len(w.last)))...)
 		copy(w.last[offset:], data)
-		if _, err = file.WriteAt(data, int64(offset)); err == nil && step%5 == 4 {
+		if _, err = libc.Of(file).WriteAt(data, int64(offset)); err == nil && step%5 == 4 {
 			w.last = slices.Clip(w.last[:offset+len(data)/2])
 			err = file.Truncate(int64(len(w.last)))
 		}
@@ -113,6 +114,7 @@ func TestSoakOfRandomKillsUnderVerifyingWriters(t *testing.T) {
 		check(t, w.verify())
 	}
 	t.Logf("%d kills, %d checkpoints verified", kills, checkpoints.Load())
+	expectRingsIfUnderRun(t, c.a, c.b)
 	c.a.Unmount()
 	c.b.Unmount()
 	c.server.Kill()

@@ -122,6 +122,8 @@ func (r statsReport) table() string {
 // quantity prints a value in the unit that its name gives.
 func quantity(name string, value float64) string {
 	switch {
+	case strings.HasSuffix(name, "_share"):
+		return strconv.FormatFloat(100*value, 'f', 1, 64) + "%"
 	case strings.Contains(name, "bytes"):
 		return size.Bytes(value).String()
 	case strings.Contains(name, "seconds"):

@@ -29,6 +29,7 @@ static struct {
 	__typeof__(writev) *writev;
 	__typeof__(pwritev) *pwritev;
 	__typeof__(pwritev2) *pwritev2;
+	__typeof__(close) *close;
 	__typeof__(dup2) *dup2;
 	__typeof__(dup3) *dup3;
 	__typeof__(fcntl) *fcntl;
@@ -40,12 +41,12 @@ static struct {
 
 #define FIND(name) (next.name = (__typeof__(next.name))next_function(#name))
 #define NEXT(name, number, ...) (next.name ? next.name(__VA_ARGS__) : syscall(number, __VA_ARGS__))
-#define ALIAS(name, of) EXPORT __typeof__(of) name __attribute__((alias(#of)))
+#define ALIAS(name, of) EXPORT __typeof__(of)(name) __attribute__((alias(#of)))
 
 __attribute__((constructor)) static void start(void) {
 	int saved = errno;
 	FIND(write), FIND(pwrite), FIND(writev), FIND(pwritev), FIND(pwritev2);
-	FIND(dup2), FIND(dup3), FIND(fcntl);
+	FIND(close), FIND(dup2), FIND(dup3), FIND(fcntl);
 	FIND(mmap), FIND(sendfile), FIND(splice), FIND(copy_file_range);
 	ring_start();
 	errno = saved;
@@ -84,6 +85,9 @@ EXPORT ssize_t pwritev2(int fd, const struct iovec *parts, int count, off_t offs
 	if (flags == 0 && offset >= AT_FILE_OFFSET && took_parts(fd, parts, count, offset, &result)) {
 		return result;
 	}
+	if (flags & RWF_APPEND) { // the kernel takes the offset from its own idea of the size
+		ring_forbid(fd);
+	}
 	return next.pwritev2 ? next.pwritev2(fd, parts, count, offset, flags) : syscall(SYS_pwritev2, fd, parts, count, offset, 0L, flags);
 }
 
@@ -91,8 +95,12 @@ ALIAS(pwrite64, pwrite);
 ALIAS(pwritev64, pwritev);
 ALIAS(pwritev64v2, pwritev2);
 
-// A close reaches the mount, which revokes the ring. These two put another file
-// in place before that, while another thread may be in the middle of a write.
+EXPORT int close(int fd) {
+	ring_forget(fd);
+	return (int)NEXT(close, SYS_close, fd);
+}
+
+// These two put another file in place while a thread may be in the middle of a write.
 
 EXPORT int dup3(int from, int fd, int flags) {
 	bool held = ring_hold(fd);
@@ -111,14 +119,23 @@ EXPORT int dup2(int from, int fd) {
 	return result;
 }
 
+static bool locks_from_the_end(int command, const struct flock *lock) {
+	bool locks = command == F_GETLK || command == F_SETLK || command == F_SETLKW || command == F_OFD_GETLK || command == F_OFD_SETLK ||
+	             command == F_OFD_SETLKW;
+	return locks && lock && lock->l_whence == SEEK_END;
+}
+
 // O_APPEND can be turned on later, for every duplicate of the descriptor.
 EXPORT int fcntl(int fd, int command, ...) {
 	va_list rest;
 	va_start(rest, command);
-	long argument = va_arg(rest, long);
+	void *argument = va_arg(rest, void *);
 	va_end(rest);
+	if (locks_from_the_end(command, argument)) {
+		ring_forbid(fd);
+	}
 	int result = (int)NEXT(fcntl, SYS_fcntl, fd, command, argument);
-	if (result == 0 && command == F_SETFL && argument & O_APPEND) {
+	if (result == 0 && command == F_SETFL && (long)argument & O_APPEND) {
 		ring_forbid(fd);
 	}
 	return result;

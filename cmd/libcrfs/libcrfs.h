@@ -28,6 +28,9 @@ bool ring_wants(int fd, size_t bytes);
 // system call. Otherwise *result and errno are those of the write.
 bool ring_write(int fd, const struct iovec *parts, int count, off_t offset, ssize_t *result);
 
+// ring_forget comes before a close, so that the next file starts afresh.
+void ring_forget(int fd);
+
 // ring_hold detaches a descriptor that is about to become another file, and
 // keeps it so until ring_release.
 bool ring_hold(int fd);

@@ -25,6 +25,9 @@ enum {
 	CRFS_BLOCK_BYTES = 1 << 20,
 };
 
+// "crfs doctor" reads this from the file.
+EXPORT const uint32_t crfs_protocol = PROTOCOL;
+
 #define REVOKED (UINT64_C(1) << 63)
 #define ASLEEP (UINT64_C(1) << 62)
 #define POSITION (ASLEEP - 1)
@@ -55,7 +58,7 @@ struct binding {
 #define IOC_FORBID _IO(0xcf, 0x74)
 
 // A descriptor is examined once it has been written this much, counting one for
-// each write and each page. So no wrapper of open or close is needed, and a small
+// each write and each page. So no wrapper of open is needed, and a small
 // file never pays for a ring. Tests lower it, to send every write through one.
 #ifndef EXAMINE_AT
 #define EXAMINE_AT 32
@@ -74,10 +77,16 @@ struct descriptor {
 	_Atomic int16_t written;
 };
 
+// A mount's device number passes to its successor, but its id does not.
+struct identity {
+	uint64_t mount, device, inode;
+};
+
 struct ring {
 	_Atomic int user; // the descriptor plus one, or 0; its lock guards the rest
 	struct shared *_Atomic shared;
 	uint64_t known_tail;
+	struct identity file;
 };
 
 // The kernel wipes this in a child of fork, which so starts with no rings.
@@ -116,11 +125,21 @@ static int64_t now(void) {
 
 static size_t least(size_t a, size_t b) { return a < b ? a : b; }
 
-bool may_be_crfs(int fd) {
+// identify fails for what cannot be a file on crfs.
+static bool identify(int fd, struct identity *file) {
+	enum { UNIQUE_MOUNT_ID = 0x4000 }; // since Linux 6.8
 	struct statx s;
-	return syscall(SYS_statx, fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_TYPE, &s) == 0 && S_ISREG(s.stx_mode) &&
-	       s.stx_dev_major == 0 && s.stx_blksize == CRFS_BLOCK_BYTES;
+	if (syscall(SYS_statx, fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_TYPE | STATX_INO | UNIQUE_MOUNT_ID, &s) != 0) {
+		return false;
+	}
+	*file = (struct identity){.device = s.stx_dev_minor, .inode = s.stx_ino};
+#ifdef STATX_MNT_ID
+	file->mount = s.stx_mnt_id;
+#endif
+	return S_ISREG(s.stx_mode) && s.stx_dev_major == 0 && s.stx_blksize == CRFS_BLOCK_BYTES;
 }
+
+bool may_be_crfs(int fd) { return identify(fd, &(struct identity){0}); }
 
 bool ring_wants(int fd, size_t bytes) {
 	struct descriptor *d = descriptor(fd);
@@ -195,8 +214,12 @@ static bool request_binding(int fd, int memfd, uint64_t token) {
 		return false;
 	}
 	// Times order the writes of several processes, so all must share one clock.
+	if (before < binding.time && binding.time < now()) {
+		return true;
+	}
+	ioctl(fd, IOC_FORBID); // or the mount would keep the ring until the file is closed
 	errno = ETIME;
-	return before < binding.time && binding.time < now();
+	return false;
 }
 
 static bool bind_ring(int fd, struct ring *r) {
@@ -227,22 +250,29 @@ static bool is_plain(int fd) {
 }
 
 // ring_of returns the ring of a descriptor, which is locked, or NULL.
-static struct ring *ring_of(int fd, struct descriptor *d) {
+//
+// A revocation comes too late to show that fd is another file by now: the kernel
+// frees the number before it tells the mount of a close, and the mount may be
+// dead. So each write asks the kernel.
+static struct ring *ring_of(int fd, struct descriptor *d, size_t bytes) {
+	struct identity file;
+	bool eligible = identify(fd, &file);
 	int index = atomic_load_explicit(&d->ring, memory_order_relaxed);
 	if (index) {
 		struct ring *r = &self->rings[index - 1];
-		if (!is_revoked(r->shared)) {
+		if (eligible && memcmp(&file, &r->file, sizeof file) == 0 && !is_revoked(r->shared)) {
 			return r;
 		}
-		detach(d); // the mount has seen a close, so fd may be another file by now
-		return NULL;
+		detach(d);
+		eligible = eligible && ring_wants(fd, bytes);
 	}
-	if (!may_be_crfs(fd) || getpid() != self->pid) {
+	if (!eligible || getpid() != self->pid) {
 		return NULL;
 	}
 	struct ring *r = is_plain(fd) ? take_ring(fd) : NULL;
 	if (r && bind_ring(fd, r)) {
 		r->known_tail = 0;
+		r->file = file;
 		atomic_store(&d->replaced, false);
 		atomic_store(&d->ring, (uint8_t)(r - self->rings + 1));
 		return r;
@@ -256,10 +286,20 @@ static struct ring *ring_of(int fd, struct descriptor *d) {
 
 static size_t record_bytes(size_t length) { return (2 * sizeof(struct record) - 1 + length) / sizeof(struct record) * sizeof(struct record); }
 
+// call_mount gives the ring up if the mount does not answer, so that the kernel
+// reports that at every later write.
+static bool call_mount(int fd, struct ring *r, unsigned long request) {
+	if (ioctl(fd, request) == 0) {
+		return true;
+	}
+	atomic_fetch_or(&r->shared->head, REVOKED);
+	return false;
+}
+
 // make_room waits in the kernel, so a mount that dies ends the wait, and so does a fatal signal.
 static bool make_room(int fd, struct ring *r, uint64_t end) {
 	for (int tries = 0; end - r->known_tail > DATA_BYTES; tries++) {
-		if (tries > 0 && (tries > 1 || ioctl(fd, IOC_DRAIN) != 0)) {
+		if (tries > 0 && (tries > 1 || !call_mount(fd, r, IOC_DRAIN))) {
 			return false;
 		}
 		r->known_tail = atomic_load_explicit(&r->shared->tail, memory_order_acquire);
@@ -288,10 +328,10 @@ static size_t append(int fd, struct ring *r, const unsigned char *bytes, size_t 
 				return done;
 			}
 		}
-		done += piece;
-		if (head & ASLEEP || start / (DATA_BYTES / 2) != end / (DATA_BYTES / 2)) {
-			ioctl(fd, IOC_WAKE); // a mount that has died says so at the next close
+		if ((head & ASLEEP || start / (DATA_BYTES / 2) != end / (DATA_BYTES / 2)) && !call_mount(fd, r, IOC_WAKE)) {
+			break;
 		}
+		done += piece;
 	}
 	return done;
 }
@@ -336,7 +376,7 @@ static size_t total_bytes(const struct iovec *parts, int count) {
 
 static bool write_locked(int fd, struct descriptor *d, const struct iovec *parts, int count, off_t offset, ssize_t *result) {
 	off_t length = (off_t)total_bytes(parts, count);
-	struct ring *r = length > 0 && offset <= INT64_MAX - length ? ring_of(fd, d) : NULL;
+	struct ring *r = length > 0 && offset <= INT64_MAX - length ? ring_of(fd, d, (size_t)length) : NULL;
 	if (!r) {
 		return false;
 	}
@@ -372,6 +412,17 @@ bool ring_write(int fd, const struct iovec *parts, int count, off_t offset, ssiz
 		errno = saved;
 	}
 	return handled;
+}
+
+void ring_forget(int fd) {
+	struct descriptor *d = descriptor(fd);
+	if (d && atomic_load(&d->written)) {
+		set_written(d, 0);
+	}
+	if (d && atomic_load(&d->ring) && try_lock(d)) {
+		detach(d);
+		unlock(d);
+	}
 }
 
 bool ring_hold(int fd) {

@@ -65,6 +65,9 @@ EXPORT FILE *fdopen(int fd, const char *mode) {
 
 EXPORT int fclose(FILE *stream) {
 	NEXT(fclose)
+	int saved = errno;
+	ring_forget(fileno(stream)); // C++ streams call write and fclose
+	errno = saved;
 	// Once the stream is freed its address may be another's, so it gives way to a mark.
 	static FILE *const closing = (FILE *)buffers;
 	struct buffer *b = buffers;

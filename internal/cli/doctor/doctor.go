@@ -17,6 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/crfs/crfs/client"
+	"github.com/crfs/crfs/internal/cli/preload"
 	"github.com/crfs/crfs/internal/cli/size"
 	"github.com/crfs/crfs/internal/rpc/fabric"
 	"github.com/crfs/crfs/internal/rpc/fabric/verbs"
@@ -42,7 +43,7 @@ type Finding struct {
 }
 
 // Node checks the node itself.
-func Node() []Finding { return []Finding{fuse(), allowOther(), rdma(), memlock(), dax()} }
+func Node() []Finding { return []Finding{fuse(), allowOther(), library(), rdma(), memlock(), dax()} }
 
 func fuse() Finding {
 	if err := unix.Access("/dev/fuse", unix.R_OK|unix.W_OK); err != nil {
@@ -60,6 +61,17 @@ func allowOther() Finding {
 		return Finding{"allow-other", Warn, "this user's mounts cannot be shared with others", "add user_allow_other to /etc/fuse.conf, or mount as root"}
 	}
 	return Finding{"allow-other", OK, "this user's mounts can be shared with others", ""}
+}
+
+func library() Finding {
+	path, err := preload.Find()
+	if err == nil {
+		err = preload.Check(path)
+	}
+	if err != nil {
+		return Finding{"library", Warn, err.Error(), "install the libcrfs.so that was built with this crfs, for 'crfs run' to use"}
+	}
+	return Finding{"library", OK, path + " loads, and speaks this program's protocol", ""}
 }
 
 func rdma() Finding {

@@ -2,6 +2,7 @@
 package preload
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -26,8 +27,10 @@ func Find() (string, error) {
 	dir := filepath.Dir(program)
 	places := []string{filepath.Join(dir, name), filepath.Join(dir, "../lib/crfs", name)}
 	for _, path := range places {
-		if _, err := os.Stat(path); err != nil {
+		if _, err := os.Stat(path); errors.Is(err, os.ErrNotExist) {
 			continue
+		} else if err != nil {
+			return "", err
 		}
 		if strings.ContainsAny(path, separators+"$") {
 			return "", fmt.Errorf("%s cannot name %q; install crfs where the path has no space, colon or dollar sign", Variable, path)

@@ -148,7 +148,11 @@ func (e *Engine) awaitFlush(ctx context.Context, flush func() error) error {
 	flushed := make(chan error, 1)
 	go func() {
 		e.settleUpstreams()
-		flushed <- flush()
+		err := flush()
+		if err != nil {
+			e.settleUpstreams() // they must acknowledge no more writes to a file that has failed
+		}
+		flushed <- err
 	}()
 	select {
 	case err := <-flushed:

@@ -31,7 +31,10 @@ var binaries = sync.OnceValues(func() (dir string, err error) {
 	if err != nil {
 		return "", fmt.Errorf("build the programs: %w\n%s", err, output)
 	}
-	return built, os.Chmod(built, 0o755)
+	if hasCompiler() {
+		err = buildLibrary(built)
+	}
+	return built, errors.Join(err, os.Chmod(built, 0o755))
 })
 
 // Binary returns the path of crfs or crfsd: from the directory $CRFS_BIN, or

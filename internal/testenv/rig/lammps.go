@@ -5,6 +5,7 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -40,7 +41,13 @@ run 20
 // If rankDirs are given, each rank starts in its own.
 func LAMMPSWrite(t testing.TB, restart string, rankDirs ...string) {
 	t.Helper()
-	lammps(t, fmt.Sprintf(lammpsStart, restart), rankDirs)
+	Launch{}.LAMMPSWrite(t, restart, rankDirs...)
+}
+
+// LAMMPSWrite starts mpirun as l says.
+func (l Launch) LAMMPSWrite(t testing.TB, restart string, rankDirs ...string) {
+	t.Helper()
+	l.lammps(t, fmt.Sprintf(lammpsStart, restart), rankDirs)
 }
 
 var thermoTable = regexp.MustCompile(`(?s)Step +Temp[^\n]*\n(.*?)\nLoop time`)
@@ -48,7 +55,7 @@ var thermoTable = regexp.MustCompile(`(?s)Step +Temp[^\n]*\n(.*?)\nLoop time`)
 // LAMMPSResume resumes from a restart, and returns the thermodynamic output.
 func LAMMPSResume(t testing.TB, restart string, rankDirs ...string) string {
 	t.Helper()
-	output := lammps(t, fmt.Sprintf(lammpsResume, restart), rankDirs)
+	output := Launch{}.lammps(t, fmt.Sprintf(lammpsResume, restart), rankDirs)
 	table := thermoTable.FindStringSubmatch(output)
 	if table == nil || strings.Count(table[1], "\n") != 2 {
 		t.Fatalf("LAMMPS did not print three rows:\n%s", output)
@@ -56,10 +63,9 @@ func LAMMPSResume(t testing.TB, restart string, rankDirs ...string) string {
 	return table[1]
 }
 
-func lammps(t testing.TB, script string, rankDirs []string) string {
+func (l Launch) lammps(t testing.TB, script string, rankDirs []string) string {
 	t.Helper()
-	lmp, mpirun := testenv.Program(t, "lmp", "lammps"), testenv.Program(t, "mpirun", "openmpi-bin")
-	scratch := testenv.Dir(t)
+	lmp, scratch := testenv.Program(t, "lmp", "lammps"), testenv.Dir(t)
 	input := filepath.Join(scratch, "in.melt")
 	if err := os.WriteFile(input, []byte(script), 0o644); err != nil {
 		t.Fatal(err)
@@ -67,10 +73,18 @@ func lammps(t testing.TB, script string, rankDirs []string) string {
 	if rankDirs == nil {
 		rankDirs = []string{scratch, scratch}
 	}
-	args := strings.Fields(`--allow-run-as-root --oversubscribe --bind-to none --mca mpi_yield_when_idle 1
-		--mca pml ob1 --mca btl self,vader --mca oob_tcp_if_include lo`)
+	var args []string
 	for _, dir := range rankDirs {
 		args = append(args, "-np", "1", "-wdir", dir, lmp, "-log", "none", "-in", input, ":")
 	}
-	return Launch{Env: []string{"OMP_NUM_THREADS=1", "TMPDIR=" + scratch}}.Must(t, mpirun, args[:len(args)-1]...)
+	return l.MPIRun(t, args[:len(args)-1]...)
+}
+
+// MPIRun runs a job on this host alone, and returns its output.
+func (l Launch) MPIRun(t testing.TB, args ...string) string {
+	t.Helper()
+	l.Env = append(slices.Clip(l.Env), "OMP_NUM_THREADS=1", "TMPDIR="+testenv.Dir(t))
+	options := strings.Fields(`--allow-run-as-root --oversubscribe --bind-to none --mca mpi_yield_when_idle 1
+		--mca pml ob1 --mca btl self,vader --mca oob_tcp_if_include lo`)
+	return l.Must(t, testenv.Program(t, "mpirun", "openmpi-bin"), append(options, args...)...)
 }
