@@ -197,9 +197,13 @@ func TestCrashTestMissesNoFence(t *testing.T) {
 		"one superblock before the other": "writeSuperblocks",
 	} {
 		t.Run(purpose, func(t *testing.T) {
+			kind := sim.Disk
+			if function == "Export.publish" { // on a disk the journal fences the data
+				kind = sim.Pmem
+			}
 			synctest.Test(t, func(t *testing.T) {
 				for seed := range uint64(8) {
-					if err := newCrasher(t, sim.Disk, seed, function).run(crashSteps); err != nil {
+					if err := newCrasher(t, kind, seed, function).run(crashSteps); err != nil {
 						t.Logf("caught with seed %d: %.100s", seed, err)
 						return
 					}
@@ -208,6 +212,56 @@ func TestCrashTestMissesNoFence(t *testing.T) {
 			})
 		})
 	}
+}
+
+// New bytes and their record share a fence, so a crash can keep either without the other.
+func TestAWriteToADiskTakesOneFence(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		b := newBench(t, sim.Disk, 8<<20)
+		file, data, rng := b.create("f"), testenv.Bytes(1, 12_000), testenv.Rand(t)
+		write := func(first, end int) (fences int) {
+			before := b.sim().Fences()
+			_, err := file.Write(vfs.NewBatch(data[first:end], int64(first)))
+			ok(t, err)
+			return b.sim().Fences() - before
+		}
+		write(0, 4000)
+		var images []*sim.Medium
+		b.sim().OnFence(func(int) bool {
+			for range 100 {
+				images = append(images, b.sim().Crash(rng))
+			}
+			return true
+		})
+		appending := write(4000, len(data))
+		b.sim().OnFence(nil)
+		if overwriting := write(0, 100); appending != 1 || overwriting != 2 {
+			t.Errorf("new bytes took %d fences, and an overwrite %d", appending, overwriting)
+		}
+
+		keptRecordOnly := 0
+		for _, image := range images {
+			last, err := LastRecord(image)
+			ok(t, err)
+			r, err := recoverStore(image, nil)
+			ok(t, err)
+			if r.journal.Last() < last {
+				keptRecordOnly++
+			}
+			after := openBench(t, image, Options{})
+			entry, err := after.resolve("f")
+			ok(t, err)
+			if size := entry.Attr.Size; size != 4000 && size != int64(len(data)) {
+				t.Fatalf("the file has %d bytes", size)
+			}
+			after.holds("f", data[:entry.Attr.Size])
+			after.reopen().sound()
+		}
+		if keptRecordOnly == 0 {
+			t.Error("no crash kept the record without its data")
+		}
+	})
 }
 
 // A killed process leaves a record that can be read but is not durable. The next

@@ -5,6 +5,7 @@ import (
 
 	"github.com/crfs/crfs/internal/store/journal"
 	"github.com/crfs/crfs/internal/store/medium"
+	"github.com/crfs/crfs/internal/vfs"
 )
 
 // recovery rebuilds the state from the metadata snapshot and the journal. It writes
@@ -30,7 +31,7 @@ func recoverStore(m medium.Medium, s *salvage) (*recovery, error) {
 		return nil, err
 	}
 	r := &recovery{medium: m, super: t, state: newState(t.Layout), salvage: s, journal: t.ring(m).Reader(t.MetaSnapshot.Position, t.MetaSnapshot.Sequence)}
-	r.journal.Salvage = s != nil
+	r.journal.Salvage, r.journal.Arrived = s != nil, r.arrived
 	if err := r.loadMetaSnapshot(); err != nil {
 		return nil, err
 	}
@@ -61,6 +62,19 @@ func (r *recovery) applyAll(encoded []byte) error {
 		return decodeOps(encoded, func(o *op) error { r.salvage.apply(r.state, o); return nil })
 	}
 	return decodeOps(encoded, r.state.apply)
+}
+
+// arrived reports whether the runs that a record maps match their checksums. What
+// cannot be read or decoded is damage, which is left for others to report.
+func (r *recovery) arrived(record []byte) bool {
+	whole, data := true, make([]byte, vfs.MaxRunBytes)
+	_ = decodeOps(record, func(o *op) error {
+		if e := o.extent; o.kind == opMap && whole && e.runBytes <= vfs.MaxRunBytes && r.medium.ReadAt(data[:e.runBytes], e.address) == nil {
+			whole = vfs.Sum(data[:e.runBytes]) == e.sum
+		}
+		return nil
+	})
+	return whole
 }
 
 // read fills p. In a salvage, blocks that cannot be read are zeros, which fail

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/crfs/crfs/internal/store/journal"
 	"github.com/crfs/crfs/internal/vfs"
 )
 
@@ -51,7 +52,7 @@ type txn struct {
 	now      vfs.Time // later than that of any change before
 	record   []byte
 	placed   []Range
-	unfenced bool   // the record points to data that may not be durable
+	kind     journal.RecordKind
 	changing bool   // a change is running
 	claim    *claim // that change's
 }
@@ -68,7 +69,7 @@ func (s *Store) mutate(r Request, extraBytes int, change func(*txn) (*inode, err
 	var unswept int
 	for {
 		if err = s.awaitJournalRoom(maxRecordBytes + extraBytes); err == nil {
-			t.now, t.record, t.unfenced = max(vfs.Time(time.Now().UnixNano()), t.now+1), t.record[:0], false
+			t.now, t.record, t.kind = max(vfs.Time(time.Now().UnixNano()), t.now+1), t.record[:0], journal.Other
 			t.changing, t.claim, unswept = true, mine, s.unswept()
 			res, err = t.once(&r, change)
 			t.changing, t.claim, mine = false, nil, t.claim
@@ -87,7 +88,7 @@ func (s *Store) mutate(r Request, extraBytes int, change func(*txn) (*inode, err
 	var heavy, halfFull bool
 	var pause time.Duration
 	if len(t.record) > 0 {
-		heavy, halfFull = s.journal.Append(t.record, t.unfenced)
+		heavy, halfFull = s.journal.Append(t.record, t.kind)
 		s.counters.Records++
 		if s.metaSnapshotting {
 			pause = s.pacer.pause(time.Now(), len(t.record), s.journal.RoomBytes())

@@ -7,6 +7,8 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/crfs/crfs/internal/store/journal"
+	"github.com/crfs/crfs/internal/store/medium"
 	"github.com/crfs/crfs/internal/store/zones"
 	"github.com/crfs/crfs/internal/sys/offheap"
 	"github.com/crfs/crfs/internal/vfs"
@@ -53,16 +55,24 @@ func (s *Store) writePlaced(data []byte, placed []Range) error {
 	return nil
 }
 
-// publish makes written data durable, and only then the record that maps it.
+// publish makes written data durable, and the record that maps it. On a disk,
+// where a fence is dear, the journal sees to both, and with one fence if it can.
 func (e Export) publish(runs int, record func(*txn) (*inode, error)) (result, error) {
-	s := e.store
-	if !e.request.Unstable {
+	s, kind := e.store, journal.Other
+	// A mirrored pair takes copies whose journals agree to have the same data.
+	_, mirrored := s.medium.(medium.Repairer)
+	switch {
+	case e.request.Unstable:
+		kind = journal.Unfenced
+	case s.medium.Info().Align == blockBytes && !mirrored:
+		kind = journal.Checkable
+	default:
 		if err := s.medium.Fence(); err != nil {
 			return result{}, s.journal.Fail(err)
 		}
 	}
 	return s.mutate(e.request, runs*maxMapOpBytes, func(t *txn) (*inode, error) {
-		t.unfenced = e.request.Unstable
+		t.kind = kind
 		return record(t)
 	})
 }
@@ -180,6 +190,9 @@ func (t *txn) mapRuns(n *inode, runs []vfs.Run, placed []Range) error {
 			rest, placed = placed[0], placed[1:]
 		}
 		o.offset, o.extent = run.Offset, extent{address: rest.Offset, runBytes: run.Length, sum: run.Sum, length: run.Length}
+		if t.kind == journal.Checkable && n.mappedBytes(run.Offset, run.End()) > 0 {
+			t.kind = journal.Unfenced // it frees what it overwrites
+		}
 		t.emit(&o)
 		rest = span(rest.Offset+int64(run.Length), rest.Length-int64(run.Length))
 	}

@@ -20,6 +20,8 @@ const (
 	markEveryBytes = 2 << 20
 	// maxPendingBytes bounds the records that nobody is waiting for.
 	maxPendingBytes = 256 << 10
+	// sharesFence, in a frame's link, says that its data may be missing if it is the last.
+	sharesFence = 1 << 62
 )
 
 // Ring says where a journal lies. A position in it counts bytes since it was new.
@@ -42,7 +44,7 @@ type Journal struct {
 	last     uint64 // the last record appended
 	pending  []byte // the next frame
 	spare    []byte
-	unfenced bool // pending points to data that may not be durable
+	holds    [Other + 1]bool // which kinds of record pending has
 	writing  bool
 	tail     int64 // the position from which frames are still needed
 	head     int64 // the position of the next frame
@@ -90,13 +92,28 @@ func (j *Journal) RoomBytes() int64 {
 	return j.tail + j.ring.SizeBytes - j.head - int64(len(j.pending))
 }
 
+// RecordKind says what a record needs of the order of writes.
+type RecordKind uint8
+
+// The kinds of record.
+const (
+	// Checkable points to data that may not be durable, has that data's checksums,
+	// and frees nothing. A frame of only such records shares one fence with its
+	// data, and recovery checks that data if the frame is the last.
+	Checkable RecordKind = iota
+	// Unfenced points to data that must be fenced before the record is written.
+	Unfenced
+	// Other points to no such data. It may free some, which could then not be checked.
+	Other
+)
+
 // Append adds a record. It reports whether so much is pending that the caller
 // should sync, and whether it is time to trim.
-func (j *Journal) Append(record []byte, unfenced bool) (heavy, halfFull bool) {
+func (j *Journal) Append(record []byte, kind RecordKind) (heavy, halfFull bool) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	j.pending = append(binary.LittleEndian.AppendUint32(j.pending, uint32(len(record))), record...)
-	j.unfenced = j.unfenced || unfenced
+	j.holds[kind] = true
 	j.last++
 	return int64(len(j.pending)) > min(maxPendingBytes, j.ring.SizeBytes/8), j.head-j.tail > j.ring.SizeBytes/2
 }
@@ -121,13 +138,18 @@ func (j *Journal) SyncTo(sequence uint64) error {
 // writePending writes the pending frame. It lets go of the lock meanwhile, so the next
 // one fills.
 func (j *Journal) writePending() {
-	frame, unfenced, last, durable := j.pending, j.unfenced, j.last, j.durable.Load()
+	frame, last, durable := j.pending, j.last, j.durable.Load()
+	unfenced := j.holds[Unfenced] || j.holds[Checkable] && j.holds[Other]
 	h := Header{Position: j.head, Sequence: durable + 1, Link: int64(last - durable)}
+	if j.holds[Checkable] && !unfenced {
+		h.Link |= sharesFence
+	}
 	mark := j.head-j.markedAt >= markEveryBytes
 	if mark {
 		j.marked, j.markedAt = durable, j.head
 	}
-	j.pending, j.unfenced = j.spare[:HeaderBytes], false
+	j.pending = j.spare[:HeaderBytes]
+	clear(j.holds[:])
 	j.head += medium.RoundUp(int64(len(frame)), j.align)
 	j.writeUnlocked(func() error {
 		if unfenced {

@@ -2,6 +2,7 @@ package journal
 
 import (
 	"encoding/binary"
+	"slices"
 
 	"github.com/crfs/crfs/internal/store/medium"
 )
@@ -14,6 +15,8 @@ const lookAheadBytes = 4 * markEveryBytes
 type Reader struct {
 	// Salvage reads unreadable blocks as zeros, which fail their checksums.
 	Salvage bool
+	// Arrived reports whether the data of a Checkable record is on the medium.
+	Arrived func(record []byte) bool
 
 	ring       Ring
 	tail       int64
@@ -42,10 +45,18 @@ func (r *Reader) Replay(apply func(record []byte) error, damaged func(format str
 			limit = min(limit, from+lookAheadBytes)
 		}
 		h, payload, err := r.findFrame(from, limit)
+		torn := false
+		if err == nil && h.Link&sharesFence != 0 && h.Sequence == r.last+1 && marked <= r.last {
+			payload = slices.Clone(payload)
+			torn, err = r.lacksData(h, payload, limit)
+		}
 		if err != nil {
 			return damaged("the journal cannot be read: %v", err)
 		}
-		if payload == nil {
+		if torn {
+			r.lastFrame = medium.Span(h.Position, 0) // the next frame must overwrite it
+		}
+		if payload == nil || torn {
 			break
 		}
 		r.lastFrame = medium.Span(h.Position, medium.RoundUp(HeaderBytes+h.Length, LineBytes))
@@ -60,6 +71,29 @@ func (r *Reader) Replay(apply func(record []byte) error, damaged func(format str
 	return nil
 }
 
+// lacksData reports whether a frame is the last, and a crash has kept it but not
+// all of its data. None of its records was acknowledged then.
+func (r *Reader) lacksData(h Header, payload []byte, limit int64) (bool, error) {
+	end := h.Position + medium.RoundUp(HeaderBytes+h.Length, LineBytes)
+	if _, next, err := r.findFrame(end, min(limit+end-h.Position, r.tail+r.ring.SizeBytes)); next != nil || err != nil {
+		return false, err
+	}
+	for record, rest, ok := cutRecord(payload); ok; record, rest, ok = cutRecord(rest) {
+		if !r.Arrived(record) {
+			return true, nil
+		}
+	}
+	return false, nil
+}
+
+func cutRecord(payload []byte) (record, rest []byte, ok bool) {
+	if len(payload) < 4 || int64(binary.LittleEndian.Uint32(payload)) > int64(len(payload)-4) {
+		return nil, nil, false
+	}
+	end := 4 + binary.LittleEndian.Uint32(payload)
+	return payload[4:end], payload[end:], true
+}
+
 func (r *Reader) replayFrame(h Header, payload []byte, apply func([]byte) error, damaged func(string, ...any) error) error {
 	if h.Sequence > r.last+1 {
 		if err := damaged("journal records %d to %d are lost", r.last+1, h.Sequence-1); err != nil {
@@ -67,19 +101,19 @@ func (r *Reader) replayFrame(h Header, payload []byte, apply func([]byte) error,
 		}
 	}
 	for sequence := h.Sequence; len(payload) > 0; sequence++ {
-		if len(payload) < 4 || int64(binary.LittleEndian.Uint32(payload)) > int64(len(payload)-4) {
+		record, rest, ok := cutRecord(payload)
+		if !ok {
 			return damaged("journal record %d overruns its frame", sequence)
 		}
-		end := 4 + binary.LittleEndian.Uint32(payload)
 		if sequence > r.last { // or else the owner has it
 			r.last = sequence
-			if err := apply(payload[4:end]); err != nil {
+			if err := apply(record); err != nil {
 				if err := damaged("journal record %d: %v", sequence, err); err != nil {
 					return err
 				}
 			}
 		}
-		payload = payload[end:]
+		payload = rest
 	}
 	return nil
 }
@@ -154,6 +188,6 @@ func (r *Reader) LastUnbroken() (uint64, error) {
 		if err != nil || payload == nil || h.Sequence > last+1 {
 			return last, err
 		}
-		from, last = h.Position+medium.RoundUp(HeaderBytes+h.Length, LineBytes), max(last, h.Sequence+uint64(h.Link)-1)
+		from, last = h.Position+medium.RoundUp(HeaderBytes+h.Length, LineBytes), max(last, h.Sequence+uint64(h.Link&^sharesFence)-1)
 	}
 }
