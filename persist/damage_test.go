@@ -252,6 +252,9 @@ func TestMediumFailureIsFinal(t *testing.T) {
 			b := newBench(t, sim.Disk, 8<<20)
 			b.put("safe", []byte("data"))
 			f, count := b.create("file"), 0
+			if nth == 2 { // only an overwrite has a fence for each
+				ok(t, write(f, []byte("w"), 0))
+			}
 			ok(t, b.store.journal.SyncMark())
 			b.sim().Inject(func(op sim.Op, _, _ int64) error {
 				if count += int(bit(op == failing)); op == failing && count == nth {

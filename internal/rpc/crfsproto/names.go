@@ -99,7 +99,7 @@ func (r *ReadDir) Code(c *xdr.Codec) {
 	codeHandle(c, &r.Dir)
 	c.Uint64(&r.Cookie)
 	xdr.Word(c, &r.Limit)
-	if goesOn(c) {
+	if hasNextField(c) {
 		c.Bool(&r.Plus)
 	}
 }
@@ -124,7 +124,7 @@ func (p *DirPage) Code(c *xdr.Codec) {
 		c.Uint64(&e.Cookie)
 	})
 	c.Bool(&p.End)
-	if p.Found == nil && (!c.Decoding() || !goesOn(c)) {
+	if p.Found == nil && (!c.Decoding() || !hasNextField(c)) {
 		return
 	}
 	xdr.Array(c, &p.Found, MaxDirEntries, func(c *xdr.Codec, e *vfs.Entry) { (*Entry)(e).Code(c) })
