@@ -5,6 +5,7 @@ import (
 	"net"
 
 	"github.com/crfs/crfs/internal/rpc/link"
+	"github.com/crfs/crfs/internal/sys/chans"
 )
 
 // Listener brings a [Server] the clients of one URL.
@@ -21,10 +22,8 @@ func (s *Server) Listen(url string) (*Listener, error) {
 	if u.Export != "" || u.MountPort != 0 {
 		return nil, fmt.Errorf("cannot listen on %s: a listener serves every export, so give only its address", url)
 	}
-	select {
-	case <-s.stop:
+	if chans.Closed(s.stop) {
 		return nil, fmt.Errorf("cannot listen on %s: %w", url, net.ErrClosed)
-	default:
 	}
 	listener, err := link.Listen(u, s, link.ListenOptions{Logger: s.log})
 	if err != nil {

@@ -12,6 +12,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/crfs/crfs/internal/sys/chans"
 	"github.com/crfs/crfs/internal/sys/peercred"
 	"github.com/crfs/crfs/internal/vfs"
 )
@@ -103,10 +104,7 @@ func (s *Server) Close() error {
 	err := s.listener.Close()
 	answered := make(chan struct{})
 	go func() { s.calls.Wait(); close(answered) }()
-	select {
-	case <-answered:
-	case <-time.After(socketTimeout):
-	}
+	chans.Sleep(answered, socketTimeout)
 	return err
 }
 

@@ -17,6 +17,7 @@ import (
 	"github.com/crfs/crfs/fusefs"
 	"github.com/crfs/crfs/internal/cli/control"
 	"github.com/crfs/crfs/internal/cli/monitor"
+	"github.com/crfs/crfs/internal/sys/chans"
 	"github.com/crfs/crfs/internal/vfs"
 )
 
@@ -156,10 +157,8 @@ func (p *process) handleSignals(signals <-chan os.Signal) {
 			reported = err.Error()
 			p.log.Error("cannot unmount yet; another signal forces it", "error", err)
 		}
-		select {
-		case <-p.ended:
+		if !chans.Sleep(p.ended, 500*time.Millisecond) {
 			return
-		case <-time.After(500 * time.Millisecond):
 		}
 	}
 }

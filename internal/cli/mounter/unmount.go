@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/crfs/crfs/internal/cli/control"
+	"github.com/crfs/crfs/internal/sys/chans"
 	"github.com/crfs/crfs/internal/vfs"
 )
 
@@ -105,9 +106,7 @@ func (p *process) unmountFor(ctx context.Context, who vfs.Cred, call unmountCall
 	} else if err := p.unmount(ctx); err != nil && p.forced.Err() == nil {
 		return false, err
 	}
-	select {
-	case <-p.ended:
-	case <-time.After(lingerTimeout):
+	if chans.Sleep(p.ended, lingerTimeout) {
 		return false, fmt.Errorf("%s is unmounted here, but its process serves on, since the filesystem is still mounted elsewhere or slow to close", p.dir)
 	}
 	if !call.Force && p.wasForced {

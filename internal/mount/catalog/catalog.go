@@ -14,6 +14,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/crfs/crfs/internal/sys/chans"
 	"github.com/crfs/crfs/internal/vfs"
 )
 
@@ -45,9 +46,7 @@ func poll(ctx context.Context, step func() (done bool, err error)) error {
 		if done, err := step(); done || err != nil {
 			return err
 		}
-		select {
-		case <-time.After(pause):
-		case <-ctx.Done():
+		if !chans.Sleep(ctx.Done(), pause) {
 			return context.Cause(ctx)
 		}
 	}

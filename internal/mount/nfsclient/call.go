@@ -11,6 +11,7 @@ import (
 	"github.com/crfs/crfs/internal/rpc/nfs3"
 	"github.com/crfs/crfs/internal/rpc/oncrpc"
 	"github.com/crfs/crfs/internal/rpc/xdr"
+	"github.com/crfs/crfs/internal/sys/chans"
 	"github.com/crfs/crfs/internal/vfs"
 )
 
@@ -54,9 +55,7 @@ func (f *FS) run(x *exchange, who vfs.Cred, procedure uint32, args nfs3.Args, re
 		if f.delays.Add(1); x.noWait {
 			return err
 		}
-		select {
-		case <-time.After(delay):
-		case <-f.closing.Done():
+		if !chans.Sleep(f.closing.Done(), delay) {
 			return link.ErrClosed
 		}
 	}

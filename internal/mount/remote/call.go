@@ -10,6 +10,7 @@ import (
 	"github.com/crfs/crfs/internal/rpc/link"
 	"github.com/crfs/crfs/internal/rpc/oncrpc"
 	"github.com/crfs/crfs/internal/rpc/xdr"
+	"github.com/crfs/crfs/internal/sys/chans"
 	"github.com/crfs/crfs/internal/vfs"
 )
 
@@ -130,12 +131,10 @@ func (fs *FS) outsideReclaim(exchange func(attempt) error) func(attempt) error {
 	return func(try attempt) error {
 		fs.reclaiming.RLock()
 		defer fs.reclaiming.RUnlock()
-		select {
-		case <-try.conn.Done(): // the record may already be its successor's
+		if chans.Closed(try.conn.Done()) { // the record may already be its successor's
 			return oncrpc.ErrDisconnected
-		default:
-			return exchange(try)
 		}
+		return exchange(try)
 	}
 }
 

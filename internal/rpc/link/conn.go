@@ -5,6 +5,7 @@ import (
 	"sync/atomic"
 
 	"github.com/crfs/crfs/internal/rpc/oncrpc"
+	"github.com/crfs/crfs/internal/sys/chans"
 	"github.com/crfs/crfs/rpcrdma"
 )
 
@@ -42,14 +43,7 @@ func (c *Conn) Close() {
 	_ = c.transport.Close() // the calls in flight report it
 }
 
-func (c *Conn) alive() bool {
-	select {
-	case <-c.Done():
-		return false
-	default:
-		return true
-	}
-}
+func (c *Conn) alive() bool { return !chans.Closed(c.Done()) }
 
 // MaxPayloadBytes returns the largest payload that suits the connection: one
 // that takes its forced path, if it has one, and whose memory can be pinned.

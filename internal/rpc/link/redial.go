@@ -10,6 +10,7 @@ import (
 
 	"github.com/crfs/crfs/internal/rpc/fabric"
 	"github.com/crfs/crfs/internal/rpc/oncrpc"
+	"github.com/crfs/crfs/internal/sys/chans"
 	"github.com/crfs/crfs/internal/vfs"
 )
 
@@ -40,9 +41,7 @@ func (l *Link) dialFirst(ctx context.Context) (*Conn, error) {
 			l.options.Logger.Warn("no server is the primary; waiting for a failover", "at_most", timeout, "cause", err)
 		}
 		delay = backOff(delay)
-		select {
-		case <-time.After(delay):
-		case <-ctx.Done():
+		if !chans.Sleep(ctx.Done(), delay) {
 			return nil, fmt.Errorf("%w while waiting for a primary: %w", context.Cause(ctx), err)
 		}
 	}

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/crfs/crfs/internal/rpc/oncrpc"
+	"github.com/crfs/crfs/internal/sys/chans"
 )
 
 // A connection with calls in flight is looked at four times per StallTimeout.
@@ -43,10 +44,8 @@ func (c *Conn) end() { c.inFlight.Add(-1) }
 func (c *Conn) watch() {
 	tick := c.link.options.StallTimeout / ticksPerTimeout
 	for silentTicks, seen := 0, c.transport.Progress(); ; {
-		select {
-		case <-c.Done():
+		if !chans.Sleep(c.Done(), tick) {
 			return
-		case <-time.After(tick):
 		}
 		if c.inFlight.Load() == 0 {
 			c.watched.Store(false)

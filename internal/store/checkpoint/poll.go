@@ -8,6 +8,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/crfs/crfs/internal/sys/chans"
 	"github.com/crfs/crfs/internal/vfs"
 	"github.com/crfs/crfs/persist"
 )
@@ -32,14 +33,7 @@ type verification struct {
 	err   error
 }
 
-func (v *verification) finished() bool {
-	select {
-	case <-v.done:
-		return true
-	default:
-		return false
-	}
-}
+func (v *verification) finished() bool { return chans.Closed(v.done) }
 
 type verifications struct {
 	turns    chan struct{}

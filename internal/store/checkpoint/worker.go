@@ -6,6 +6,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/crfs/crfs/internal/sys/chans"
 	"github.com/crfs/crfs/internal/vfs"
 )
 
@@ -109,10 +110,7 @@ func (w *worker) await(dir vfs.Handle, timeout time.Duration) {
 	}
 	w.mu.Unlock()
 	if done != nil {
-		select {
-		case <-done:
-		case <-time.After(timeout):
-		}
+		chans.Sleep(done, timeout)
 	}
 }
 

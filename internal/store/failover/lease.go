@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/crfs/crfs/internal/store/mirror"
+	"github.com/crfs/crfs/internal/sys/chans"
 )
 
 const renewalsPerLease = 5
@@ -82,10 +83,7 @@ func (l *etcdLease) renew() {
 
 // sleep reports whether the lease still holds after a delay.
 func (l *etcdLease) sleep(delay time.Duration) bool {
-	select {
-	case <-l.ctx.Done():
-	case <-time.After(delay):
-	}
+	chans.Sleep(l.ctx.Done(), delay)
 	return l.Holds()
 }
 

@@ -13,6 +13,7 @@ import (
 	"github.com/crfs/crfs/internal/rpc/link"
 	"github.com/crfs/crfs/internal/rpc/oncrpc"
 	"github.com/crfs/crfs/internal/store/mirror"
+	"github.com/crfs/crfs/internal/sys/chans"
 )
 
 // resolveEvery is how soon a peer that has moved to a new address is known again.
@@ -80,10 +81,7 @@ func (n *Node) resolvePeer(ctx context.Context) {
 			n.peerAddrs.Store(&addrs)
 			delay = resolveEvery
 		}
-		select {
-		case <-ctx.Done():
-		case <-time.After(delay):
-		}
+		chans.Sleep(ctx.Done(), delay)
 	}
 }
 

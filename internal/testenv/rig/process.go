@@ -22,6 +22,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/crfs/crfs/internal/sys/chans"
 	"github.com/crfs/crfs/internal/testenv"
 )
 
@@ -202,14 +203,7 @@ func (p *Process) PID() int { return p.cmd.Process.Pid }
 func (p *Process) Log() string { return p.stdout.String() + p.stderr.String() }
 
 // Running reports whether the program has yet to end.
-func (p *Process) Running() bool {
-	select {
-	case <-p.ended:
-		return false
-	default:
-		return true
-	}
-}
+func (p *Process) Running() bool { return !chans.Closed(p.ended) }
 
 // Signal signals the program and its children, unless it has ended.
 func (p *Process) Signal(signal syscall.Signal) {

@@ -3,6 +3,8 @@ package locks
 import (
 	"math/rand/v2"
 	"time"
+
+	"github.com/crfs/crfs/internal/sys/chans"
 )
 
 // The pause between tries for a lock doubles from the first to the last.
@@ -15,9 +17,7 @@ const (
 // is closed first.
 func Retry(cancel <-chan struct{}, try func() (done bool)) bool {
 	for pause := firstPause; !try(); pause = min(2*pause, lastPause) {
-		select {
-		case <-time.After(pause/2 + rand.N(pause/2)):
-		case <-cancel:
+		if !chans.Sleep(cancel, pause/2+rand.N(pause/2)) {
 			return false
 		}
 	}

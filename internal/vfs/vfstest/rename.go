@@ -3,6 +3,7 @@ package vfstest
 import (
 	"syscall"
 
+	"github.com/crfs/crfs/internal/sys/chans"
 	"github.com/crfs/crfs/internal/vfs"
 )
 
@@ -87,12 +88,7 @@ func testRenameIsAtomic(t *tree) {
 	defer func() { close(stop); <-stopped }()
 	go func() {
 		defer close(stopped)
-		for {
-			select {
-			case <-stop:
-				return
-			default:
-			}
+		for !chans.Closed(stop) {
 			// A source may find the old file and then be too late for its attributes.
 			if err := t.tryLookup(t.top, "name"); err != nil && vfs.Errno(err) != syscall.ESTALE {
 				t.Errorf("look-up during a rename: %v", err)

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/crfs/crfs/internal/rpc/fabric"
+	"github.com/crfs/crfs/internal/sys/chans"
 )
 
 // dialler is the end that shares its memory, and asks the other to copy.
@@ -154,9 +155,7 @@ func (d *dialler) grantWhenFree(ctx context.Context, local fabric.Local, rights 
 		if !errors.Is(err, errNoKeys) {
 			return remote, err
 		}
-		select {
-		case <-time.After(time.Millisecond):
-		case <-ctx.Done():
+		if !chans.Sleep(ctx.Done(), time.Millisecond) {
 			return remote, d.fail(context.Cause(ctx))
 		}
 	}

@@ -1,0 +1,24 @@
+// Package chans waits on, or polls, a channel that is closed to signal an end.
+package chans
+
+import "time"
+
+// Sleep waits for a delay, and returns false if done is closed first.
+func Sleep(done <-chan struct{}, delay time.Duration) bool {
+	select {
+	case <-time.After(delay):
+		return true
+	case <-done:
+		return false
+	}
+}
+
+// Closed reports whether done is closed, without waiting.
+func Closed(done <-chan struct{}) bool {
+	select {
+	case <-done:
+		return true
+	default:
+		return false
+	}
+}
