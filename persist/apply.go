@@ -3,7 +3,6 @@ package persist
 import (
 	"math"
 	"slices"
-	"strings"
 	"syscall"
 
 	"github.com/crfs/crfs/internal/store/btree"
@@ -58,18 +57,11 @@ func (st *state) drop(n *inode) error {
 
 // checkName reports whether a directory can hold name.
 func checkName(name string) error {
-	switch {
-	case len(name) > vfs.MaxName:
-		return syscall.ENAMETOOLONG
-	case name == "":
-		return syscall.ENOENT
-	case isDots(name) || strings.ContainsAny(name, "/\x00"):
+	if vfs.IsDots(name) {
 		return syscall.EINVAL
 	}
-	return nil
+	return vfs.CheckName(name)
 }
-
-func isDots(name string) bool { return name == "." || name == ".." }
 
 func (st *state) link(parent *inode, name string, cookie int64, child *inode) error {
 	d := parent.dir

@@ -18,7 +18,7 @@ func (e Export) lookup(who vfs.Cred, dir vfs.Handle, name string, ifDots error) 
 	if parent, err = e.directory(who, dir, vfs.Execute); err != nil {
 		return nil, nil, err
 	}
-	if isDots(name) {
+	if vfs.IsDots(name) {
 		return parent, nil, ifDots
 	}
 	child = parent.dir.find(name)
@@ -167,14 +167,8 @@ func checkSpec(spec vfs.Spec) (vfs.Spec, error) {
 		return vfs.Spec{Mode: spec.Mode, Major: spec.Major, Minor: spec.Minor}, nil
 	case kind != syscall.S_IFLNK:
 		return vfs.Spec{Mode: spec.Mode}, nil
-	case spec.Target == "":
-		return spec, syscall.ENOENT
-	case len(spec.Target) > vfs.MaxLinkTarget:
-		return spec, syscall.ENAMETOOLONG
-	case strings.Contains(spec.Target, "\x00"):
-		return spec, syscall.EINVAL
 	}
-	return vfs.Spec{Mode: syscall.S_IFLNK | 0o777, Target: spec.Target}, nil
+	return vfs.Spec{Mode: syscall.S_IFLNK | 0o777, Target: spec.Target}, vfs.CheckLinkTarget(spec.Target)
 }
 
 func (t *txn) newAttrs(perm uint16, uid, gid uint32) attrs {

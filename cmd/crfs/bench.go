@@ -2,7 +2,6 @@ package main
 
 import (
 	"errors"
-	"fmt"
 	"os/signal"
 	"strings"
 	"syscall"
@@ -88,14 +87,10 @@ func runBench(c *cli.Context) error {
 	defer stop()
 	results, err := bench.Run(ctx, options, targets...)
 	cmdline.Progress("")
-	switch {
-	case err != nil:
+	if err != nil {
 		return err
-	case c.Bool("json"):
-		return cmdline.PrintJSON(c, results)
 	}
-	_, err = fmt.Fprint(c.App.Writer, bench.Table(results))
-	return err
+	return cmdline.Print(c, results, bench.Table(results))
 }
 
 func tmpfsHolds(sizeBytes int64) bool {

@@ -195,11 +195,7 @@ func reportOf(path string, cp vfs.Checkpoint) checkpointReport {
 // show prints value as JSON if that was asked for, and otherwise text.
 func show[T any](t *task, value T, text string) error {
 	cmdline.Progress("")
-	if t.Bool("json") {
-		return cmdline.PrintJSON(t.Context, value)
-	}
-	_, err := fmt.Fprint(t.App.Writer, text)
-	return err
+	return cmdline.Print(t.Context, value, text)
 }
 
 // showDone reports what has been done to a directory.

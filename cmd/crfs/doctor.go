@@ -2,7 +2,6 @@ package main
 
 import (
 	"errors"
-	"fmt"
 	"slices"
 
 	"github.com/urfave/cli/v2"
@@ -44,11 +43,7 @@ func runDoctor(c *cli.Context) error {
 			findings = append(findings, doctor.Server(c.Context, url, key))
 		}
 	}
-	if c.Bool("json") {
-		err = cmdline.PrintJSON(c, findings)
-	} else {
-		_, err = fmt.Fprint(c.App.Writer, findingsTable(findings))
-	}
+	err = cmdline.Print(c, findings, findingsTable(findings))
 	if slices.ContainsFunc(findings, func(f doctor.Finding) bool { return f.Verdict == doctor.Fail }) {
 		return errors.Join(err, errors.New("some checks failed"))
 	}

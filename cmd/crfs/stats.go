@@ -67,14 +67,12 @@ func runStats(c *cli.Context) error {
 		if now, err = fetchStats(c.Context, place.Mount); err != nil {
 			break
 		}
-		switch report := (statsReport{now, rates(before, now)}); {
-		case c.Bool("json"):
-			err = cmdline.PrintJSON(c, report)
-		case watch && onScreen:
-			_, err = fmt.Fprint(c.App.Writer, clearScreen+report.table())
-		default:
-			_, err = fmt.Fprint(c.App.Writer, report.table())
+		report := statsReport{now, rates(before, now)}
+		text := report.table()
+		if watch && onScreen {
+			text = clearScreen + text
 		}
+		err = cmdline.Print(c, report, text)
 		if before = now; !watch {
 			break
 		}

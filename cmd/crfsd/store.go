@@ -118,10 +118,7 @@ func runInfo(c *cli.Context) error {
 		for _, name := range store.Exports {
 			info.Exports = append(info.Exports, "/"+name)
 		}
-		if c.Bool("json") {
-			return cmdline.PrintJSON(c, info)
-		}
-		_, err = fmt.Fprint(c.App.Writer, cmdline.Table([][]string{
+		return cmdline.Print(c, info, cmdline.Table([][]string{
 			{"store", fmt.Sprintf("%s (%s, %v)", info.Path, info.Medium, size.Bytes(info.SizeBytes))},
 			{"survives", info.Survives},
 			{"uuid", info.UUID},
@@ -132,7 +129,6 @@ func runInfo(c *cli.Context) error {
 			{"exports", strings.Join(info.Exports, " ")},
 			{"mirror", info.Mirror},
 		}))
-		return err
 	})
 }
 
@@ -185,11 +181,7 @@ func runCheck(c *cli.Context) error {
 		}
 		report.Damage = append(report.Damage, damage{d.Path, d.Problem})
 	}
-	if c.Bool("json") {
-		err = cmdline.PrintJSON(c, report)
-	} else {
-		_, err = fmt.Fprint(c.App.Writer, report)
-	}
+	err = cmdline.Print(c, report, report.String())
 	if err == nil && len(report.Damage) > 0 && !report.Repaired {
 		return fmt.Errorf("%s: %w; --repair salvages the rest", c.String("store"), persist.ErrDamaged)
 	}

@@ -129,6 +129,15 @@ func PrintJSON[T any](c *cli.Context, value T) error {
 	return encoder.Encode(value)
 }
 
+// Print writes value as JSON if the command was given JSONFlag, and otherwise text.
+func Print[T any](c *cli.Context, value T, text string) error {
+	if c.Bool("json") {
+		return PrintJSON(c, value)
+	}
+	_, err := fmt.Fprint(c.App.Writer, text)
+	return err
+}
+
 // LogFlags returns the flags that Logger reads.
 func LogFlags() []cli.Flag {
 	return []cli.Flag{

@@ -2,25 +2,11 @@ package dirfs
 
 import (
 	"errors"
-	"strings"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/crfs/crfs/internal/vfs"
 )
-
-// checkName keeps a name to one component, so that it cannot leave its directory.
-func checkName(name string) error {
-	switch {
-	case name == "":
-		return unix.ENOENT
-	case len(name) > vfs.MaxName:
-		return unix.ENAMETOOLONG
-	case strings.ContainsAny(name, "/\x00"):
-		return unix.EINVAL
-	}
-	return nil
-}
 
 func (fs *FS) Lookup(who vfs.Cred, h vfs.Handle, name string) (vfs.Entry, error) {
 	dir, err := fs.pinDir(who, h, name)

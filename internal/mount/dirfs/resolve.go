@@ -37,7 +37,7 @@ func (fs *FS) pin(who vfs.Cred, h vfs.Handle) (pinned, error) {
 
 // pinDir is pin for a directory in which name is to be used.
 func (fs *FS) pinDir(who vfs.Cred, h vfs.Handle, name string) (pinned, error) {
-	if err := checkName(name); err != nil {
+	if err := vfs.CheckName(name); err != nil {
 		return pinned{}, err
 	}
 	return fs.pin(who, h)

@@ -21,13 +21,11 @@ func where(dir vfs.Handle, name string, onDots error) (nfs3.Where, error) {
 		return w, syscall.EINVAL
 	case len(name) > vfs.MaxName:
 		return w, syscall.ENAMETOOLONG
-	case isDots(name) && onDots != nil:
+	case vfs.IsDots(name) && onDots != nil:
 		return w, onDots
 	}
 	return w, checkHandle(dir)
 }
-
-func isDots(name string) bool { return name == "." || name == ".." }
 
 // Lookup implements vfs.FS.
 func (f *FS) Lookup(who vfs.Cred, dir vfs.Handle, name string) (vfs.Entry, error) {
@@ -78,7 +76,7 @@ func (f *FS) Make(who vfs.Cred, dir vfs.Handle, name string, spec vfs.Spec) (vfs
 	case syscall.S_IFDIR:
 		procedure, args = nfs3.ProcMkdir, &nfs3.MkdirArgs{Where: w, Change: first}
 	case syscall.S_IFLNK:
-		if err := checkTarget(spec.Target); err != nil {
+		if err := vfs.CheckLinkTarget(spec.Target); err != nil {
 			return vfs.Entry{}, err
 		}
 		x.Payload = []byte(spec.Target)
@@ -89,18 +87,6 @@ func (f *FS) Make(who vfs.Cred, dir vfs.Handle, name string, spec vfs.Spec) (vfs
 		return vfs.Entry{}, syscall.EINVAL
 	}
 	return f.add(&x, who, w, spec, procedure, args)
-}
-
-func checkTarget(target string) error {
-	switch {
-	case target == "":
-		return syscall.ENOENT
-	case len(target) > vfs.MaxLinkTarget:
-		return syscall.ENAMETOOLONG
-	case strings.Contains(target, "\x00"):
-		return syscall.EINVAL
-	}
-	return nil
 }
 
 // add runs a procedure that makes the file that spec describes. If the call was

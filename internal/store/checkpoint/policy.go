@@ -69,7 +69,7 @@ func checkPolicy(p vfs.Policy) error {
 		return refuse(syscall.EINVAL, "the number to keep cannot be negative")
 	case p.PruneDrain && p.Keep == 0:
 		return refuse(syscall.EINVAL, "the drain is pruned only of what retention removes; give a number to keep")
-	case strings.ContainsAny(p.CommitOn, "/\x00") || len(p.CommitOn) > vfs.MaxName || p.CommitOn == "." || p.CommitOn == "..":
+	case p.CommitOn != "" && vfs.CheckName(p.CommitOn) != nil || vfs.IsDots(p.CommitOn):
 		return refuse(syscall.EINVAL, "%q is not a file's name; give one without a directory", p.CommitOn)
 	case patternErr != nil || strings.Contains(p.CommitOnRename, "/") || len(p.CommitOnRename) > vfs.MaxName:
 		return refuse(syscall.EINVAL, "%q is not a pattern for one name; write it like 'step-*'", p.CommitOnRename)
