@@ -26,11 +26,8 @@ var errNothingToForce = errors.New("only rdma:// and shm:// have a choice of pat
 // A server that speaks only NFSv3 will do. What it cannot give is logged, and
 // listed in [Stats].Lacks.
 func Dial(ctx context.Context, urls []string, options Options) (*Client, error) {
-	if err := options.engineConfig().Check(); err != nil {
-		return nil, err
-	}
 	dialOptions, err := options.remoteOptions()
-	if err != nil {
+	if err := cmp.Or(options.engineConfig().Check(), err); err != nil {
 		return nil, err
 	}
 	servers, err := link.ParseList(strings.Join(urls, ","))

@@ -70,6 +70,7 @@ func (c *conn) dispatch(req *oncrpc.Request) error {
 }
 
 func (c *conn) Close() {
+	c.server.connected.Delete(c)
 	c.releaseAllLeases()
 	c.leases.expiring.Wait()
 	if c.dropTimer != nil {

@@ -7,7 +7,6 @@ import (
 	"github.com/crfs/crfs/internal/rpc/crfsproto"
 	"github.com/crfs/crfs/internal/rpc/xdr"
 	"github.com/crfs/crfs/internal/vfs"
-	"github.com/crfs/crfs/internal/vfs/locks"
 	"github.com/crfs/crfs/persist"
 )
 
@@ -74,10 +73,6 @@ func (call *crfsCall) close(args *crfsproto.Close) (xdr.Message, error) {
 		return nil, err
 	}
 	return nil, nil
-}
-
-func newLockTable(limits Limits) *locks.Table[vfs.Handle] {
-	return locks.New[vfs.Handle](locks.Limits{Total: limits.Locks, PerClient: sessionShare(limits.Locks)})
 }
 
 func (call *crfsCall) setLock(args *crfsproto.FileLock) (xdr.Message, error) {

@@ -82,7 +82,7 @@ func New(store *persist.Store, config Config) (*Server, error) {
 	s := &Server{store: store, config: config, log: config.Logger, started: time.Now(), stop: make(chan struct{})}
 	s.refusals.First, s.refusals.Interval = refusalsLogged, 10*time.Second
 	store.LimitOpens(sessionShare(config.Limits.Opens), config.Limits.Opens)
-	s.locks = newLockTable(config.Limits)
+	s.locks = locks.New[vfs.Handle](locks.Limits{Total: config.Limits.Locks, PerClient: sessionShare(config.Limits.Locks)})
 	s.leases.maxCount = config.Limits.Leases
 	s.leases.maxBytes = min(config.Limits.LeaseBytes, store.Info().CapacityBytes/8)
 	for _, rules := range config.Exports {
@@ -140,15 +140,7 @@ func (s *Server) Admit(peer oncrpc.Peer) (oncrpc.Handler, error) {
 	}
 	s.counters.connections.Add(1)
 	s.connected.Store(c, nil)
-	return admitted{c}, nil
-}
-
-// admitted is a connection that is in Server.connected until it closes.
-type admitted struct{ *conn }
-
-func (a admitted) Close() {
-	a.server.connected.Delete(a.conn)
-	a.conn.Close()
+	return c, nil
 }
 
 // present reports whether a session's client is connected, or has yet to learn

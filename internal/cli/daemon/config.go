@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -110,11 +111,8 @@ func (c Config) Check() error {
 		return errors.New("no store is named; give --store PATH")
 	case min(c.Size, c.Limits.Buffers, c.Limits.Metadata) < 0 || c.Limits.Connections < 0:
 		return errors.New("a size or a limit cannot be negative")
-	case listenErr != nil:
-		return listenErr
-	case pairErr != nil:
-		return pairErr
-	case err != nil:
+	}
+	if err := cmp.Or(listenErr, pairErr, err); err != nil {
 		return err
 	}
 	return stackConfig.Server.Check()

@@ -47,7 +47,7 @@ func (fs *FS) enter(fd int, at place) (*node, vfs.Entry, error) {
 		return nil, vfs.Entry{}, err
 	}
 	var n *node
-	if at.name != "." && at.name != ".." {
+	if !vfs.IsDots(at.name) {
 		n = fs.nodes.remember(id, at)
 	} else if n, err = fs.nodes.recall(id); err != nil {
 		return nil, vfs.Entry{}, err // an unknown parent may lie outside the tree

@@ -1,6 +1,7 @@
 package link
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -36,10 +37,7 @@ func Dial(ctx context.Context, u URL, options DialOptions) (oncrpc.Monitored, er
 }
 
 func dial(ctx context.Context, u URL, options DialOptions) (oncrpc.Monitored, error) {
-	meter := options.Meter
-	if meter == nil {
-		meter = new(oncrpc.Meter)
-	}
+	meter := cmp.Or(options.Meter, new(oncrpc.Meter))
 	if u.Scheme == TCP {
 		return oncrpc.DialTCP(ctx, u.Address(), oncrpc.TCPOptions{PrivilegedPort: options.PrivilegedPort, Meter: meter})
 	}

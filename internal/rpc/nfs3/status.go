@@ -40,7 +40,6 @@ const (
 	ErrBadCookie   Status = 10003
 	ErrNotSupp     Status = 10004
 	ErrTooSmall    Status = 10005
-	ErrServerFault Status = 10006
 	ErrBadType     Status = 10007
 	ErrJukebox     Status = 10008
 )

@@ -18,11 +18,6 @@ const workPrefix = ".crfs-"
 
 func isWork(name string) bool { return name == adoptingName || strings.HasPrefix(name, removingPrefix) }
 
-// refuse gives an errno words of its own, which reach the client.
-func refuse(errno syscall.Errno, format string, args ...any) error {
-	return vfs.Errorf(errno, format, args...)
-}
-
 // explain words the store's reason for not sealing a tree.
 func explain(err error) error {
 	cause, ok := errors.AsType[*fs.PathError](err)
@@ -30,17 +25,17 @@ func explain(err error) error {
 	case !ok:
 		return err
 	case errors.Is(err, persist.ErrOpenForWriting):
-		return refuse(vfs.ErrStillOpen, "%q is still open for writing; close it, or take a snapshot", cause.Path)
+		return vfs.Errorf(vfs.ErrStillOpen, "%q is still open for writing; close it, or take a snapshot", cause.Path)
 	case errors.Is(err, persist.ErrTorn):
-		return refuse(vfs.ErrNotWhole, "%q had a failed write or lost its writer; write it again or remove it", cause.Path)
+		return vfs.Errorf(vfs.ErrNotWhole, "%q had a failed write or lost its writer; write it again or remove it", cause.Path)
 	case errors.Is(err, persist.ErrWriterKilled):
-		return refuse(vfs.ErrNotWhole, "the writer of %q was killed; write it again or remove it", cause.Path)
+		return vfs.Errorf(vfs.ErrNotWhole, "the writer of %q was killed; write it again or remove it", cause.Path)
 	case errors.Is(err, syscall.ENAMETOOLONG):
-		return refuse(syscall.ENAMETOOLONG, "%.100q...: %v; move it higher up", cause.Path, cause.Err)
+		return vfs.Errorf(syscall.ENAMETOOLONG, "%.100q...: %v; move it higher up", cause.Path, cause.Err)
 	case errors.Is(err, persist.ErrNested):
-		return refuse(syscall.EINVAL, "%v (at %q); uncommit the other one first", persist.ErrNested, cause.Path)
+		return vfs.Errorf(syscall.EINVAL, "%v (at %q); uncommit the other one first", persist.ErrNested, cause.Path)
 	}
-	return refuse(vfs.Errno(err), "%q: %v", cause.Path, cause.Err)
+	return vfs.Errorf(vfs.Errno(err), "%q: %v", cause.Path, cause.Err)
 }
 
 // The times since which a writer's death refuses a commit.
@@ -85,7 +80,7 @@ func (s *Service) commitAsked(fs persist.Export, who vfs.Cred, request vfs.Check
 
 func (s *Service) commit(fs persist.Export, who vfs.Cred, dir vfs.Handle, since vfs.Time) error {
 	if dir == fs.Root() {
-		return refuse(syscall.EINVAL, "the top directory cannot be a checkpoint; commit a directory beneath it")
+		return vfs.Errorf(syscall.EINVAL, "the top directory cannot be a checkpoint; commit a directory beneath it")
 	}
 	if _, err := fs.SealUnlessKilled(who, dir, since); err != nil {
 		return explain(err)
@@ -133,7 +128,7 @@ func (s *Service) noteRefusal(fs persist.Export, dir vfs.Handle, reason string) 
 func (s *Service) clone(fs persist.Export, who vfs.Cred, request vfs.CheckpointRequest) (vfs.Handle, error) {
 	copied, err := fs.Clone(who, request.Dir, request.Into, request.Name, request.Op == vfs.OpSnapshot)
 	if errors.Is(err, syscall.EEXIST) {
-		return "", refuse(syscall.EEXIST, "%q exists; remove it or choose another name", request.Name)
+		return "", vfs.Errorf(syscall.EEXIST, "%q exists; remove it or choose another name", request.Name)
 	}
 	if err != nil {
 		return "", explain(err)

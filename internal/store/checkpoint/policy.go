@@ -66,13 +66,13 @@ func checkPolicy(p vfs.Policy) error {
 	_, patternErr := path.Match(p.CommitOnRename, "")
 	switch {
 	case p.Keep < 0:
-		return refuse(syscall.EINVAL, "the number to keep cannot be negative")
+		return vfs.Errorf(syscall.EINVAL, "the number to keep cannot be negative")
 	case p.PruneDrain && p.Keep == 0:
-		return refuse(syscall.EINVAL, "the drain is pruned only of what retention removes; give a number to keep")
+		return vfs.Errorf(syscall.EINVAL, "the drain is pruned only of what retention removes; give a number to keep")
 	case p.CommitOn != "" && vfs.CheckName(p.CommitOn) != nil || vfs.IsDots(p.CommitOn):
-		return refuse(syscall.EINVAL, "%q is not a file's name; give one without a directory", p.CommitOn)
+		return vfs.Errorf(syscall.EINVAL, "%q is not a file's name; give one without a directory", p.CommitOn)
 	case patternErr != nil || strings.Contains(p.CommitOnRename, "/") || len(p.CommitOnRename) > vfs.MaxName:
-		return refuse(syscall.EINVAL, "%q is not a pattern for one name; write it like 'step-*'", p.CommitOnRename)
+		return vfs.Errorf(syscall.EINVAL, "%q is not a pattern for one name; write it like 'step-*'", p.CommitOnRename)
 	}
 	return nil
 }
@@ -93,9 +93,9 @@ func (s *Service) setPolicy(fs persist.Export, who vfs.Cred, dir vfs.Handle, wan
 		return err
 	case who.UID == 0 || who.UID == parent.Attr.UID:
 	case !parent.Attr.Permits(who, vfs.Write):
-		return refuse(syscall.EACCES, "setting a policy needs permission to write the directory")
+		return vfs.Errorf(syscall.EACCES, "setting a policy needs permission to write the directory")
 	case len(old.Groups) > 0 && old.UID != who.UID:
-		return refuse(syscall.EPERM, "user %d set this policy; only they or the directory's owner can change it", old.UID)
+		return vfs.Errorf(syscall.EPERM, "user %d set this policy; only they or the directory's owner can change it", old.UID)
 	}
 	defer s.retainer.wake(dir)
 	if wanted == (vfs.Policy{}) {

@@ -123,4 +123,4 @@ func (s *Service) pollVerification(fs persist.Export, who vfs.Cred, request vfs.
 	return report, next, nil
 }
 
-var errNotCommitted = refuse(syscall.ENODATA, "it is not committed")
+var errNotCommitted = vfs.Errorf(syscall.ENODATA, "it is not committed")

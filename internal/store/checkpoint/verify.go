@@ -113,11 +113,11 @@ func readThrough(ctx context.Context, file persist.File, buffer []byte, p *progr
 
 func (s *Service) verifyDrained(ctx context.Context, origin drain.Origin, p *progress) error {
 	if s.drain == nil {
-		return refuse(vfs.ErrDrainAway, "%v", errNoDrain)
+		return vfs.Errorf(vfs.ErrDrainAway, "%v", errNoDrain)
 	}
 	err := s.drain.Verify(ctx, origin, func(bytes int64) { p.checkedBytes.Add(bytes) })
 	if err != nil && !isDamage(err) && ctx.Err() == nil {
-		return refuse(vfs.ErrDrainAway, "it is evicted, and the drain cannot be read: %v", err)
+		return vfs.Errorf(vfs.ErrDrainAway, "it is evicted, and the drain cannot be read: %v", err)
 	}
 	return err
 }

@@ -101,10 +101,7 @@ func formatOf(entries []Entry) int {
 func (e Entry) Type() uint32 { return e.Mode & syscall.S_IFMT }
 
 func (e Entry) key(id ID) string {
-	if e.Key != "" {
-		return e.Key
-	}
-	return id.dataDir() + "/" + string(e.Path)
+	return cmp.Or(e.Key, id.dataDir()+"/"+string(e.Path))
 }
 
 // Place says where a copy's checkpoint belongs.

@@ -47,7 +47,7 @@ func (o *originTail) Code(c *xdr.Codec) {
 
 // Encode returns the stored form.
 func (o Origin) Encode() []byte {
-	return append([]byte(o.Copy+"/"), xdr.Append(nil, (*originTail)(&o))...)
+	return xdr.Append([]byte(o.Copy+"/"), (*originTail)(&o))
 }
 
 // DecodeOrigin undoes Encode.
