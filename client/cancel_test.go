@@ -11,6 +11,7 @@ import (
 	"github.com/crfs/crfs/internal/rpc/crfsproto"
 	"github.com/crfs/crfs/internal/rpc/link"
 	"github.com/crfs/crfs/internal/rpc/oncrpc"
+	"github.com/crfs/crfs/internal/testenv"
 	"github.com/crfs/crfs/internal/testenv/inproc"
 )
 
@@ -105,7 +106,7 @@ func TestACommitThatWasSentOutlivesItsContext(t *testing.T) {
 	ctx, release := cancelAt(t, door, crfsproto.ProcCheckpointChange)
 	wantError(t, c.Commit(ctx, "job/1"), errGaveUp)
 	release()
-	inproc.Await(t, "the commit lands", func() bool { return errorOf(c.Latest(t.Context(), "job")) == nil })
+	testenv.Await(t, "the commit lands", func() bool { return errorOf(c.Latest(t.Context(), "job")) == nil })
 }
 
 func TestALockGrantedTooLateIsGivenBack(t *testing.T) {

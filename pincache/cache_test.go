@@ -87,7 +87,7 @@ func TestEndOfConnectionInvalidates(t *testing.T) {
 	f.touch(0, 1)
 	held := f.hold(mib, 1)
 	must(t, f.peer.Close())
-	fabrictest.Eventually(t, "the idle pin goes", func() bool { return f.conn.locked() == granule })
+	testenv.Await(t, "the idle pin goes", func() bool { return f.conn.locked() == granule })
 	f.Revoke(f.conn, held)
 	if f.conn.locked() != 0 {
 		t.Error("the pin in use outlived its window")

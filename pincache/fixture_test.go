@@ -150,5 +150,5 @@ func (f *fixture) touch(offset, length int) bool {
 
 func (f *fixture) awaitWaits(count uint64) {
 	f.t.Helper()
-	fabrictest.Eventually(f.t, "callers wait", func() bool { return f.Stats().Waits >= count })
+	testenv.Await(f.t, "callers wait", func() bool { return f.Stats().Waits >= count })
 }

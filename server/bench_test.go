@@ -139,7 +139,7 @@ func BenchmarkManyFilesBesideAnotherClient(b *testing.B) {
 		j.measure("retention", func() {
 			j.ask(vfs.CheckpointRequest{Op: vfs.OpSetPolicy, Dir: job, Policy: vfs.Policy{Keep: 1}})
 			j.ask(vfs.CheckpointRequest{Op: vfs.OpCommit, Dir: j.mkdir(job, "step-2")})
-			inproc.Await(b, "the old checkpoint is gone", func() bool {
+			testenv.Await(b, "the old checkpoint is gone", func() bool {
 				_, err := j.local.GetAttr(benchUser, step)
 				return errors.Is(err, syscall.ESTALE)
 			})

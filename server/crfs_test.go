@@ -196,7 +196,7 @@ func TestCRFSLatePutDamagesNothing(t *testing.T) {
 			if p.want(nil, p.put(lease.Remote, data)); end != nil {
 				end(p, lease)
 			}
-			inproc.Await(t, "the lease has ended", func() bool {
+			testenv.Await(t, "the lease has ended", func() bool {
 				p.want(nil, p.call(crfsproto.ProcRenew, &crfsproto.None{}, nil))
 				return host.Server.Stats().Leases == 0
 			})
@@ -226,7 +226,7 @@ func TestCRFSKeyOpensOnlyItsLease(t *testing.T) {
 		_, err := p.get(p.lease(len(data), flush).Remote)
 		p.want(oncrpc.ErrDisconnected, err)
 	}
-	inproc.Await(t, "the leases of ended connections are free", func() bool { return host.Server.Stats().LeasedBytes == 0 })
+	testenv.Await(t, "the leases of ended connections are free", func() bool { return host.Server.Stats().LeasedBytes == 0 })
 }
 
 func TestCRFSLocateShowsOnlyWhatAReadWould(t *testing.T) {

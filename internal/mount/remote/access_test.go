@@ -292,7 +292,7 @@ func TestAnotherStoreIsNoSubstitute(t *testing.T) {
 	file, _ := create(t, fs, "f", nil)
 	met := onNext(strangersDoor, crfsproto.ProcHello, func(_ *oncrpc.Request, serve, _ func()) { serve() })
 	door.Shut()
-	inproc.Await(t, "the other server was tried", met)
+	testenv.Await(t, "the other server was tried", met)
 	door.Open()
 	check(t, write(file, []byte("x"), 0))
 	if sessions := stranger.Server.Stats().Sessions; sessions != 0 {

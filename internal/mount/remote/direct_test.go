@@ -172,7 +172,7 @@ func TestLeasesComeWithCommitsAndGoBackWhenIdle(t *testing.T) {
 		check(t, write(file, data, 0))
 	}
 	holds(t, file, data)
-	inproc.Await(t, "all leases are given back", func() bool { return host.Server.Stats().Leases == 0 })
+	testenv.Await(t, "all leases are given back", func() bool { return host.Server.Stats().Leases == 0 })
 	if leases, releases := leaseCalls.Load(), releaseCalls.Load(); leases == 0 || leases > releases {
 		t.Errorf("20 writes took %d LEASE calls, with %d RELEASE calls between them", leases, releases)
 	}
@@ -201,5 +201,5 @@ func TestPlacementGivesWayWhenTheLinkFallsBackToTCP(t *testing.T) {
 	if s := fs.Stats(); s.Link.URL != tcp.URL.String() || s.FlushMode != "none" {
 		t.Errorf("the client is on %s with the flush mode %q", s.Link.URL, s.FlushMode)
 	}
-	inproc.Await(t, "the lost connection's lease is freed", func() bool { return host.Server.Stats().Leases == 0 })
+	testenv.Await(t, "the lost connection's lease is freed", func() bool { return host.Server.Stats().Leases == 0 })
 }

@@ -117,11 +117,11 @@ func TestReconnectingWaitsOutAChangeUnderWay(t *testing.T) {
 	refused(t, "a write with no server", write(file, []byte("stale"), 0), vfs.ErrUnreachable)
 	attaching := onNext(door, crfsproto.ProcAttach, func(_ *oncrpc.Request, serve, _ func()) { serve() })
 	door.Open()
-	inproc.Await(t, "the client is back", attaching)
+	testenv.Await(t, "the client is back", attaching)
 	err := write(file, []byte("later"), 0)
 	close(release)
 	refused(t, "a write while an older one is under way", err, vfs.ErrUnreachable)
-	inproc.Await(t, "a later write succeeds", func() bool { return write(file, []byte("later"), 0) == nil })
+	testenv.Await(t, "a later write succeeds", func() bool { return write(file, []byte("later"), 0) == nil })
 	<-served
 	holds(t, file, []byte("later"))
 }
@@ -152,7 +152,7 @@ func TestAnAbandonedChangeCannotLandAfterLaterOnes(t *testing.T) {
 		})
 		refused(t, "a truncate with no server", second(file.Truncate(0)), vfs.ErrUnreachable)
 		door.Open()
-		inproc.Await(t, "a later write succeeds", func() bool { return write(file, []byte("later"), 0) == nil })
+		testenv.Await(t, "a later write succeeds", func() bool { return write(file, []byte("later"), 0) == nil })
 		close(release)
 		<-served
 		holds(t, file, []byte("later"))
@@ -171,7 +171,7 @@ func TestAbandonedOpensAndLocksAreUndone(t *testing.T) {
 		shutBeforeReply(door, proc)
 		refused(t, "a call with no server", call(), vfs.ErrUnreachable)
 		door.Open()
-		inproc.Await(t, "the client is back", func() bool { return second(fs.StatFS(alice)) == nil })
+		testenv.Await(t, "the client is back", func() bool { return second(fs.StatFS(alice)) == nil })
 	}
 	abandon(crfsproto.ProcOpen, func() error { return third(fs.Open(alice, h, vfs.Write)) })
 	abandon(crfsproto.ProcSetLock, func() error { return setLock(file, wholeFile(vfs.Exclusive)) })
@@ -185,10 +185,10 @@ func TestAbandonedOpensAndLocksAreUndone(t *testing.T) {
 	}
 
 	door.Shut()
-	inproc.Await(t, "the link is down", func() bool { return !fs.Stats().Link.Connected })
+	testenv.Await(t, "the link is down", func() bool { return !fs.Stats().Link.Connected })
 	refused(t, "an unlock with no server", setLock(file, wholeFile(vfs.Unlocked)), vfs.ErrUnreachable)
 	door.Open()
-	inproc.Await(t, "the lock is dropped all the same", func() bool {
+	testenv.Await(t, "the lock is dropped all the same", func() bool {
 		return second(fs.StatFS(alice)) == nil && host.Server.Stats().Locks == 0
 	})
 }
@@ -260,7 +260,7 @@ func TestFaultsUnderLoadGoUnnoticed(t *testing.T) {
 		}
 		for range testenv.Number(t, "CRFS_FAULTS", 24) {
 			before := rounds.Load()
-			inproc.Await(t, "the workers go on", func() bool { return rounds.Load() > before || t.Failed() })
+			testenv.Await(t, "the workers go on", func() bool { return rounds.Load() > before || t.Failed() })
 			time.Sleep(time.Duration(rng.IntN(2000)) * time.Microsecond)
 			causeFault(host, door, rng)
 		}
@@ -310,7 +310,7 @@ func TestAStalledConnectionIsReplaced(t *testing.T) {
 		t.Parallel()
 		door := doorOf(inproc.Start(t, inproc.Options{}), scheme)
 		var fs *remote.FS
-		inproc.Await(t, "a dial beats its short time-out", func() bool {
+		testenv.Await(t, "a dial beats its short time-out", func() bool {
 			fs, _ = tryDial(t, remote.Options{Link: link.Options{StallTimeout: 2 * time.Second}}, door.URL)
 			return fs != nil
 		})
@@ -322,7 +322,7 @@ func TestAStalledConnectionIsReplaced(t *testing.T) {
 		})
 		data := testenv.Bytes(1, 1<<20)
 		wait := meanwhile(func() error { return write(file, data, 0) })
-		inproc.Await(t, "the link notices", func() bool { return fs.Stats().Link.Stalls > 0 })
+		testenv.Await(t, "the link notices", func() bool { return fs.Stats().Link.Stalls > 0 })
 		close(release)
 		check(t, wait())
 		holds(t, file, data)

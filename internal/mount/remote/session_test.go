@@ -27,7 +27,7 @@ const longLease = time.Hour
 // awaitNoLeases waits, because a RELEASE of idle leases may outlast the DETACH beside it.
 func awaitNoLeases(t *testing.T, s *server.Server) {
 	t.Helper()
-	inproc.Await(t, "no lease is left", func() bool {
+	testenv.Await(t, "no lease is left", func() bool {
 		stats := s.Stats()
 		return stats.Leases == 0 && stats.LeasedBytes == 0
 	})
@@ -36,7 +36,7 @@ func awaitNoLeases(t *testing.T, s *server.Server) {
 func expire(t *testing.T, host *inproc.Host, door *inproc.Door, sessionsLeft int) {
 	t.Helper()
 	door.Shut()
-	inproc.Await(t, "the session expires", func() bool { return host.Server.Stats().Sessions == sessionsLeft })
+	testenv.Await(t, "the session expires", func() bool { return host.Server.Stats().Sessions == sessionsLeft })
 }
 
 func TestExpiry(t *testing.T) {
@@ -144,7 +144,7 @@ func TestGraceKeepsLocksAndUnlinkedFiles(t *testing.T) {
 		host.Boot()
 		check(t, quick.Unlink(alice, quick.Root(), "late"))
 		contest := meanwhile(func() error { return setLock(rival, wholeFile(vfs.Exclusive)) })
-		inproc.Await(t, "the lock is put off", func() bool { return quick.Stats().Deferrals > 0 })
+		testenv.Await(t, "the lock is put off", func() bool { return quick.Stats().Deferrals > 0 })
 		if status, err := quick.Status(t.Context()); err != nil || !status.InGrace || status.Sessions != 2 {
 			t.Errorf("during the grace period the status is %+v (%v)", status, err)
 		}
@@ -233,7 +233,7 @@ func TestWaitingForRoomIsNoTimeOut(t *testing.T) {
 	file, _ := create(t, fs, "new", nil)
 	data := testenv.Bytes(2, 900_000)
 	began, wait := time.Now(), meanwhile(func() error { return write(file, data, 0) })
-	inproc.Await(t, "the write has waited", func() bool { return fs.Stats().Deferrals > 3 && time.Since(began) > 2*timeout })
+	testenv.Await(t, "the write has waited", func() bool { return fs.Stats().Deferrals > 3 && time.Since(began) > 2*timeout })
 	check(t, errors.Join(fs.Unlink(alice, fs.Root(), "old"), wait()))
 	holds(t, file, data)
 }
@@ -255,7 +255,7 @@ func TestWaitingForTheServersMemoryIsNoSilence(t *testing.T) {
 	for _, file := range files {
 		waits = append(waits, meanwhile(func() error { return write(file, data, 0) }))
 	}
-	inproc.Await(t, "a write waits for memory", func() bool { return host.Resources.Stats().StagingWaits > 0 })
+	testenv.Await(t, "a write waits for memory", func() bool { return host.Resources.Stats().StagingWaits > 0 })
 	time.Sleep(lease * 3 / 2)
 	close(release)
 	for _, wait := range waits {

@@ -9,7 +9,6 @@ import (
 	"math/rand/v2"
 	"sync"
 	"testing"
-	"time"
 
 	"github.com/crfs/crfs/internal/rpc/oncrpc"
 	"github.com/crfs/crfs/internal/store/medium"
@@ -124,14 +123,4 @@ func (h *Host) shutDown() {
 	h.t.Helper()
 	h.open.Wait()
 	h.check(errors.Join(h.Server.Close(), h.Store.Close()))
-}
-
-// Await waits until done, for longer than the slowest machine needs.
-func Await(t testing.TB, what string, done func() bool) {
-	t.Helper()
-	for deadline := time.Now().Add(time.Minute); !done(); time.Sleep(time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatalf("gave up waiting until %s", what)
-		}
-	}
 }

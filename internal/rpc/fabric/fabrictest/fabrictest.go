@@ -239,16 +239,6 @@ func MustBe(t testing.TB, err, want error) {
 	}
 }
 
-// Eventually waits for a condition.
-func Eventually(t testing.TB, what string, holds func() bool) {
-	t.Helper()
-	for deadline := time.Now().Add(timeout); !holds(); time.Sleep(time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatalf("gave up waiting until %s", what)
-		}
-	}
-}
-
 // Part returns a range of memory.
 func Part(memory fabric.Local, offset, length int) fabric.Local {
 	return fabric.Local{Bytes: memory.Bytes[offset : offset+length], Region: memory.Region}

@@ -162,7 +162,7 @@ func TestBellsLeaveRoomForARegistration(t *testing.T) {
 		}
 		return region.Deregister()
 	})
-	fabrictest.Eventually(t, "the registration is under way", func() bool { return len(d.shares.turn) > 0 || d.Err() != nil })
+	testenv.Await(t, "the registration is under way", func() bool { return len(d.shares.turn) > 0 || d.Err() != nil })
 	time.Sleep(5 * time.Millisecond)
 	close(resume)
 	must(t, errors.Join(calls.Wait(), d.Flush(ctx, remote, fabric.Visible)))
@@ -220,7 +220,7 @@ func TestIdleEndSleepsOnce(t *testing.T) {
 	dialler, acceptor := n.Connect(fabrictest.Roomy)
 	received := make(chan error)
 	go func() { _, err := acceptor.Receive(t.Context()); received <- err }()
-	fabrictest.Eventually(t, "the receiver sleeps", func() bool { return n.Fabric.Stats().Sleeps > 0 })
+	testenv.Await(t, "the receiver sleeps", func() bool { return n.Fabric.Stats().Sleeps > 0 })
 	time.Sleep(50 * time.Millisecond)
 	if sleeps := n.Fabric.Stats().Sleeps; sleeps != 1 {
 		t.Errorf("an idle receiver woke %d times", sleeps-1)

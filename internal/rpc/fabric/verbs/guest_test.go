@@ -231,7 +231,7 @@ func hangUpUnderWork(t *testing.T, end fabrictest.End) {
 	_, err := c.takeWork(t.Context())
 	must(t, err)
 	c.endpoint.notify(event{kind: hungUp})
-	fabrictest.Eventually(t, "the event is taken", func() bool { return len(c.endpoint.events) == 0 })
+	testenv.Await(t, "the event is taken", func() bool { return len(c.endpoint.events) == 0 })
 }
 
 func TestGuestARefusalOutranksTheHangUpThatOvertookIt(t *testing.T) {
@@ -254,7 +254,7 @@ func TestGuestIdleEngineSleeps(t *testing.T) {
 	dialler, acceptor := n.Connect(fabrictest.Roomy)
 	dialler.Say(nil)
 	acceptor.Expect(nil)
-	fabrictest.Eventually(t, "nothing wakes for a while", func() bool {
+	testenv.Await(t, "nothing wakes for a while", func() bool {
 		var before, after unix.Rusage
 		must(t, unix.Getrusage(unix.RUSAGE_SELF, &before))
 		time.Sleep(300 * time.Millisecond)
