@@ -23,8 +23,8 @@ import (
 func TestCheckpointsOutgrowAndOutliveTheStore(t *testing.T) {
 	const restart = "melt.%.restart"
 	s3, local := rig.ServeS3(t), testenv.Dir(t)
-	rig.LAMMPSWrite(t, filepath.Join(local, restart))
-	thermo := rig.LAMMPSResume(t, filepath.Join(local, restart))
+	writeLAMMPS(t, filepath.Join(local, restart))
+	thermo := resumeLAMMPS(t, filepath.Join(local, restart))
 
 	t.Run("directory", func(t *testing.T) {
 		outgrowAndOutlive(t, rig.ServerOptions{Args: []string{"--drain", testenv.Dir(t)}}, restart, thermo, os.ReadFile)
@@ -53,7 +53,7 @@ func outgrowAndOutlive(t *testing.T, options rig.ServerOptions, restart, thermo 
 		commitDir(t, stepDir(step))
 	}
 	check(t, os.Mkdir(stepDir(steps), 0o755))
-	rig.LAMMPSWrite(t, filepath.Join(stepDir(steps), restart))
+	writeLAMMPS(t, filepath.Join(stepDir(steps), restart))
 	commitDir(t, stepDir(steps))
 	rig.Must(t, "crfs", "wait", stepDir(steps))
 
@@ -75,7 +75,7 @@ func outgrowAndOutlive(t *testing.T, options rig.ServerOptions, restart, thermo 
 	server.Restart()
 	mount.Remount()
 	expectLatest(t, stepDir(steps), "--verify", mount.Path("job"))
-	if got := rig.LAMMPSResume(t, filepath.Join(stepDir(steps), restart)); got != thermo {
+	if got := resumeLAMMPS(t, filepath.Join(stepDir(steps), restart)); got != thermo {
 		t.Errorf("from the drain:\n%s\nfrom a local directory:\n%s", got, thermo)
 	}
 	for step := range steps {

@@ -2,11 +2,14 @@ package e2e
 
 import (
 	"bytes"
+	"debug/buildinfo"
 	"errors"
 	"fmt"
 	"log/slog"
 	"os"
 	"regexp"
+	"runtime/debug"
+	"slices"
 	"strconv"
 	"testing"
 
@@ -66,7 +69,7 @@ func TestManyClientsFinishWithinTheServersBuffers(t *testing.T) {
 	if stagedBytes == 0 || stagedBytes > buffersBytes {
 		t.Errorf("staging peaked at %d bytes of %d", stagedBytes, buffersBytes)
 	}
-	if limitKiB := idleKiB + buffersBytes>>10 + clients*perClientKiB; peakKiB > limitKiB && !rig.Raced(t) {
+	if limitKiB := idleKiB + buffersBytes>>10 + clients*perClientKiB; peakKiB > limitKiB && !raced(t) {
 		t.Errorf("resident memory peaked at %d KiB of %d", peakKiB, limitKiB)
 	}
 	expectEqual(t, "sessions", figure(t, text, "crfsd_server_sessions"), clients)
@@ -84,4 +87,15 @@ func writeAndReadBack(node *client.Client, name string, want []byte) error {
 		return fmt.Errorf("file %s holds other bytes", name)
 	}
 	return err
+}
+
+// raced reports whether the programs were built with the race detector, which
+// multiplies their memory and their time.
+func raced(t testing.TB) bool {
+	t.Helper()
+	info, err := buildinfo.ReadFile(rig.Binary(t, "crfsd"))
+	if err != nil {
+		t.Fatal(err)
+	}
+	return slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"})
 }

@@ -25,8 +25,8 @@ var crashable = rig.ServerOptions{Args: []string{"--grace=1s"}}
 func TestLAMMPSRestartsThroughMPIIOWithRanksOnTwoMounts(t *testing.T) {
 	const restart = "melt.restart.mpiio"
 	c, local := newTwoNodes(t, crashable), testenv.Dir(t)
-	rig.LAMMPSWrite(t, restart, local, local)
-	rig.LAMMPSWrite(t, restart, c.a.Dir, c.b.Dir)
+	writeLAMMPS(t, restart, local, local)
+	writeLAMMPS(t, restart, c.a.Dir, c.b.Dir)
 	for _, node := range []*rig.Mounted{c.a, c.b} {
 		if written := statsOf(t, node.Dir)["written_bytes_total"].Value; written < 100_000 {
 			t.Errorf("one node wrote only %v bytes", written)
@@ -34,7 +34,7 @@ func TestLAMMPSRestartsThroughMPIIOWithRanksOnTwoMounts(t *testing.T) {
 	}
 	expectRingsIfUnderRun(t, c.a, c.b)
 	c.crashAll()
-	if got, want := rig.LAMMPSResume(t, restart, c.b.Dir, c.a.Dir), rig.LAMMPSResume(t, restart, local, local); got != want {
+	if got, want := resumeLAMMPS(t, restart, c.b.Dir, c.a.Dir), resumeLAMMPS(t, restart, local, local); got != want {
 		t.Errorf("from crfs:\n%s\nfrom a local directory:\n%s", got, want)
 	}
 }

@@ -32,7 +32,7 @@ func expectSameFiles(t *testing.T, write func(launch rig.Launch)) (without, with
 
 func TestRunChangesNoByteOfLAMMPS(t *testing.T) {
 	restart := func(name string) func(rig.Launch) {
-		return func(launch rig.Launch) { launch.LAMMPSWrite(t, name, launch.Dir, launch.Dir) }
+		return func(launch rig.Launch) { writeLAMMPSBy(t, launch, name, launch.Dir, launch.Dir) }
 	}
 	if without, with := expectSameFiles(t, restart("melt.%.restart")); with.requests >= without.requests {
 		t.Errorf("its streams took %d requests with the library, and %d without", with.requests, without.requests)

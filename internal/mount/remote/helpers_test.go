@@ -127,7 +127,7 @@ func onNext(door *inproc.Door, proc crfsproto.Proc, intercept inproc.Interceptor
 func shutBeforeReply(door *inproc.Door, proc crfsproto.Proc) (served <-chan struct{}) {
 	done := make(chan struct{})
 	onNext(door, proc, func(req *oncrpc.Request, serve, _ func()) {
-		inproc.LoseReply(req, door.Shut)
+		loseReplyTo(req, door.Shut)
 		serve()
 		close(done)
 	})
@@ -139,4 +139,17 @@ func meanwhile(call func() error) (wait func() error) {
 	outcome := make(chan error, 1)
 	go func() { outcome <- call() }()
 	return func() error { return <-outcome }
+}
+
+// loseReplyTo has req take effect, and its connection end before the reply leaves.
+func loseReplyTo(req *oncrpc.Request, cut func()) { req.Exchange = loser{req.Exchange, cut} }
+
+type loser struct {
+	oncrpc.Exchange
+	cut func()
+}
+
+func (l loser) Reply([]byte, []byte) error {
+	l.cut()
+	return oncrpc.ErrDisconnected
 }

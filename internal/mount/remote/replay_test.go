@@ -288,7 +288,7 @@ func causeFault(host *inproc.Host, door *inproc.Door, rng *rand.Rand) {
 	case 3:
 		door.Intercept(func(req *oncrpc.Request, serve, cut func()) {
 			if left.Add(-1) >= 0 {
-				inproc.LoseReply(req, cut)
+				loseReplyTo(req, cut)
 			}
 			serve()
 		})

@@ -188,7 +188,7 @@ func TestAReclaimOfManyPartsMayBeCutOff(t *testing.T) {
 		check(t, setLock(open(t, fs, h, vfs.Read), vfs.Lock{Type: vfs.Shared, Owner: uint64(i), First: i, Last: i}))
 	}
 	met := onNext(door, crfsproto.ProcReclaim, func(req *oncrpc.Request, serve, cut func()) {
-		inproc.LoseReply(req, cut)
+		loseReplyTo(req, cut)
 		serve()
 	})
 	host.Stop()
@@ -271,7 +271,7 @@ func TestALockThatCannotBeReclaimedIsReportedThoughTheReplyIsLost(t *testing.T) 
 		check(t, setLock(file, vfs.Lock{Type: vfs.Shared, Owner: owner}))
 	}
 	onNext(door, crfsproto.ProcReclaim, func(req *oncrpc.Request, serve, cut func()) {
-		inproc.LoseReply(req, cut)
+		loseReplyTo(req, cut)
 		serve()
 	})
 	host.Stop()

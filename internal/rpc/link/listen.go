@@ -82,14 +82,6 @@ func (l *Listener) startRDMA(service oncrpc.Service, options ListenOptions) erro
 	return nil
 }
 
-// Stats returns what an rdma or shm listener has promised. On TCP it is zero.
-func (l *Listener) Stats() rpcrdma.ListenerStats {
-	if rdma, ok := l.transport.(*rpcrdma.Listener); ok {
-		return rdma.Stats()
-	}
-	return rpcrdma.ListenerStats{}
-}
-
 func explainListen(err error) error {
 	switch {
 	case errors.Is(err, fabric.ErrUnavailable):

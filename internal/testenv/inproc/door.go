@@ -132,16 +132,3 @@ func (x exchange) Reply(results, payload []byte) error {
 	}
 	return x.Exchange.Reply(results, payload)
 }
-
-// LoseReply has req take effect, and its connection end before the reply leaves.
-func LoseReply(req *oncrpc.Request, cut func()) { req.Exchange = loser{req.Exchange, cut} }
-
-type loser struct {
-	oncrpc.Exchange
-	cut func()
-}
-
-func (l loser) Reply([]byte, []byte) error {
-	l.cut()
-	return oncrpc.ErrDisconnected
-}

@@ -1,15 +1,12 @@
 package rig
 
 import (
-	"debug/buildinfo"
 	"errors"
 	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"runtime"
-	"runtime/debug"
-	"slices"
 	"strings"
 	"sync"
 	"syscall"
@@ -46,17 +43,6 @@ func Binary(t testing.TB, name string) string {
 		t.Fatal(err)
 	}
 	return filepath.Join(dir, name)
-}
-
-// Raced reports whether the programs were built with the race detector, which
-// multiplies their memory and their time.
-func Raced(t testing.TB) bool {
-	t.Helper()
-	info, err := buildinfo.ReadFile(Binary(t, "crfsd"))
-	if err != nil {
-		t.Fatal(err)
-	}
-	return slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"})
 }
 
 // SourceRoot returns the top of the source tree.

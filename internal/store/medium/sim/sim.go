@@ -113,15 +113,6 @@ func (m *Medium) Protect(offset, length int64) {
 	}
 }
 
-// Unprotect undoes Protect.
-func (m *Medium) Unprotect(offset, length int64) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	for units := m.info.Units(offset, length); units.Length > 0; units.Length -= m.info.Align {
-		delete(m.protected, units.End()-m.info.Align)
-	}
-}
-
 // Info describes the medium.
 func (m *Medium) Info() medium.Info { return m.info }
 

@@ -128,3 +128,12 @@ func BenchmarkCrash(b *testing.B) {
 		check(b, m.Crash(rng).Close())
 	}
 }
+
+// Unprotect undoes Protect.
+func (m *Medium) Unprotect(offset, length int64) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for units := m.info.Units(offset, length); units.Length > 0; units.Length -= m.info.Align {
+		delete(m.protected, units.End()-m.info.Align)
+	}
+}
