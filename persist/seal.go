@@ -26,8 +26,8 @@ type seal struct {
 	members  *members
 }
 
-// members stands for the inodes of one checkpoint. Each points to it, so one
-// flag freezes or thaws them all.
+// members is the set of a checkpoint's inodes. Each points to it, so one
+// flag seals or unseals them all.
 type members struct {
 	sealed bool
 	only   membership // shared by those that are in no other checkpoint
@@ -45,8 +45,8 @@ func newMembers() *members {
 	return m
 }
 
-// add makes n a member, and forgets the seals of n that are over or were given
-// up. It returns how many it looked at.
+// add makes n a member, and drops n from sets that were unsealed or never
+// sealed. It returns how many it looked at.
 func (m *members) add(n *inode) (seen int) {
 	for at := &n.seals; *at != nil; seen++ {
 		switch old := *at; {
@@ -76,7 +76,7 @@ func (n *inode) frozen() bool {
 	return false
 }
 
-// digest is what each name of n adds to a seal's.
+// digest is what each name of n adds to a seal's digest.
 func (n *inode) digest() uint64 { return n.ino*0x9e3779b97f4a7c15 ^ n.version }
 
 func digestOf(root *inode) (digest uint64) {
@@ -159,7 +159,7 @@ func (e Export) SealUnlessKilled(who vfs.Cred, dir vfs.Handle, since vfs.Time) (
 	if err != nil {
 		return Seal{}, err
 	}
-	if made.Sequence == 0 { // a duplicate
+	if made.Sequence == 0 { // a resent request, whose change was not run again
 		made, _ = e.SealOf(dir)
 	}
 	return made, nil

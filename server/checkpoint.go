@@ -50,7 +50,7 @@ func (s *Server) startCheckpoints() error {
 
 func (call *crfsCall) checkpointQuery(args *crfsproto.CheckpointRequest) (xdr.Message, error) {
 	if args.Op.Mutates() {
-		return nil, syscall.EINVAL // it would pass by the rules for changes
+		return nil, syscall.EINVAL // it would bypass the read-only and exactly-once checks
 	}
 	return call.checkpoint(args)
 }

@@ -33,10 +33,10 @@ func (call *crfsCall) write(args *crfsproto.Write) (xdr.Message, error) {
 	if err != nil {
 		return nil, err
 	}
-	// A stream has already taken the payload in, and the store copies it best.
+	// Over TCP the payload is already in a staging buffer, so there is no copy to save.
 	pulls := call.conn.peer.Exposer != nil
 	if pulls && !args.Careful && call.server.inPlace(call.conn.peer, args.PayloadBytes) {
-		// Whatever keeps the store from reserving, Write overcomes or explains.
+		// If this fails, file.Write below makes room or returns the real error.
 		if space, err := call.server.store.Reserve(args.PayloadBytes); err == nil {
 			defer space.Release()
 			return call.writeInPlace(file, args, space)

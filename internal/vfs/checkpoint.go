@@ -58,7 +58,7 @@ type CheckpointRequest struct {
 	Into   Handle
 	Name   string
 	Sizes  bool   // count the files and bytes of what is described
-	Cookie uint64 // resumes a listing, or the manifest of a finished verification
+	Cookie uint64 // resumes a listing, or the manifest of a finished verification; for a commit, see Ticket
 	// Ticket names a verification, or is the same in all the tries of one commit.
 	// Their Cookie is the nanoseconds since that commit began.
 	Ticket uint64

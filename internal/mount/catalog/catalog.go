@@ -1,5 +1,5 @@
-// Package catalog is the client's half of the checkpoint commands. It strings
-// single requests, none of which waits, into whole tasks: it pages, polls and
+// Package catalog is the client's half of the checkpoint commands. It builds
+// each from requests that do not block: it pages, polls and
 // chooses the checkpoint to restart from.
 package catalog
 
@@ -72,15 +72,15 @@ func (c Catalog) Examine(ctx context.Context, dir string) (vfs.Checkpoint, error
 	return c.one(ctx, dir, "", vfs.CheckpointRequest{Op: vfs.OpExamine, Sizes: true})
 }
 
-// Commit seals dir. It gives files that are still open patience to close, and then
-// fails if their writers have died instead.
-func (c Catalog) Commit(ctx context.Context, dir string, patience time.Duration) (committed vfs.Checkpoint, err error) {
+// Commit seals dir. It retries for up to wait while files are open for writing, and
+// fails if a writer is killed meanwhile.
+func (c Catalog) Commit(ctx context.Context, dir string, wait time.Duration) (committed vfs.Checkpoint, err error) {
 	began := time.Now()
 	request := vfs.CheckpointRequest{Op: vfs.OpCommit, Sizes: true, Ticket: rand.Uint64() | 1}
 	err = poll(ctx, func() (bool, error) {
 		request.Cookie = uint64(time.Since(cmp.Or(c.Began, began)))
 		committed, err = c.one(ctx, dir, "", request)
-		if errors.Is(err, vfs.ErrStillOpen) && time.Since(began) < patience {
+		if errors.Is(err, vfs.ErrStillOpen) && time.Since(began) < wait {
 			c.report("waiting for files to be closed", 0, 0)
 			return false, nil
 		}

@@ -61,13 +61,13 @@ func (fs *FS) do(ctx context.Context, c call) error {
 	return fs.run(ctx, c.changes, func(try attempt) error { return try.send(ctx, try.stamp, &c) })
 }
 
-// runner is FS.run, or FS.replay for a caller that takes ErrLater as an answer.
+// runner is FS.run, or FS.tryRun for a caller that takes ErrLater as an answer.
 type runner func(ctx context.Context, changes bool, exchange func(attempt) error) error
 
-// run repeats an exchange until a server has given it a final answer.
+// run is tryRun, repeated for as long as the server defers the exchange.
 func (fs *FS) run(ctx context.Context, changes bool, exchange func(attempt) error) error {
 	for pause := firstPause; ; pause = min(2*pause, maxPause) {
-		if err := fs.replay(ctx, changes, exchange); !errors.Is(err, vfs.ErrLater) {
+		if err := fs.tryRun(ctx, changes, exchange); !errors.Is(err, vfs.ErrLater) {
 			return err
 		}
 		// No slot is held here, so those who wait cannot starve the call that would free them.
@@ -87,8 +87,8 @@ func (fs *FS) sleep(ctx context.Context, pause time.Duration) (completed bool) {
 	return false
 }
 
-// replay repeats an exchange, with one stamp, until a connection carries it through.
-func (fs *FS) replay(ctx context.Context, changes bool, exchange func(attempt) error) error {
+// tryRun resends an exchange, with one stamp, until it is answered, even with ErrLater.
+func (fs *FS) tryRun(ctx context.Context, changes bool, exchange func(attempt) error) error {
 	var try attempt
 	if changes {
 		held := <-fs.slots

@@ -16,7 +16,7 @@ const transferTries = 4
 func (f *File) Write(batch vfs.Batch) (vfs.Attr, error) { return f.write(f.fs.run, batch) }
 
 // TryWrite implements vfs.Deferrer.
-func (f *File) TryWrite(batch vfs.Batch) (vfs.Attr, error) { return f.write(f.fs.replay, batch) }
+func (f *File) TryWrite(batch vfs.Batch) (vfs.Attr, error) { return f.write(f.fs.tryRun, batch) }
 
 func (f *File) write(run runner, batch vfs.Batch) (attr vfs.Attr, err error) {
 	if err := vfs.CheckRuns(batch.Runs, len(batch.Data)); err != nil {
@@ -24,15 +24,15 @@ func (f *File) write(run runner, batch vfs.Batch) (attr vfs.Attr, err error) {
 	}
 	limit := f.fs.maxTransferBytes()
 	if len(batch.Data) <= limit {
-		return f.writeWhole(run, batch)
+		return f.writeBatch(run, batch)
 	}
-	// A run that is cut gets new checksums, which must not bless damage.
+	// A run that is cut gets new checksums, which would hide earlier corruption.
 	if err := batch.Verify(); err != nil {
 		return attr, err
 	}
 	for _, part := range split(batch, limit) {
 		part.Time = batch.Time
-		if attr, err = f.writeWhole(run, part); err != nil {
+		if attr, err = f.writeBatch(run, part); err != nil {
 			break
 		}
 	}
@@ -64,7 +64,7 @@ func split(batch vfs.Batch, limit int) []vfs.Batch {
 	return parts
 }
 
-func (f *File) writeWhole(run runner, batch vfs.Batch) (attr vfs.Attr, err error) {
+func (f *File) writeBatch(run runner, batch vfs.Batch) (attr vfs.Attr, err error) {
 	err = f.runBy(run, true, func(try attempt) (err error) {
 		for tries := 1; ; tries++ {
 			attr, err = f.writeOnce(try, batch)
@@ -79,8 +79,8 @@ func (f *File) writeWhole(run runner, batch vfs.Batch) (attr vfs.Attr, err error
 	return attr, err
 }
 
-// writeOnce takes the fastest path the first time and the plainest after that,
-// in case the path was the trouble.
+// writeOnce takes the fastest path the first time. A repeat is staged through the
+// server's buffer, in case the path was at fault.
 func (f *File) writeOnce(try attempt, batch vfs.Batch) (attr vfs.Attr, err error) {
 	counters := &f.fs.counters
 	args := crfsproto.Write{ID: f.id, Careful: try.repeated, Runs: batch.Runs, PayloadBytes: len(batch.Data)}
@@ -103,7 +103,7 @@ func (f *File) Read(into []byte, offset int64) (int, error) { return f.read(f.fs
 
 // TryRead implements vfs.Deferrer.
 func (f *File) TryRead(into []byte, offset int64) (int, error) {
-	return f.read(f.fs.replay, into, offset)
+	return f.read(f.fs.tryRun, into, offset)
 }
 
 func (f *File) read(run runner, into []byte, offset int64) (total int, err error) {

@@ -14,7 +14,7 @@ import (
 )
 
 const (
-	adoptingName  = workPrefix + "adopting"
+	adoptingName  = temporaryPrefix + "adopting"
 	suffixedBytes = vfs.MaxName - 48 // of a name that needs a suffix
 )
 

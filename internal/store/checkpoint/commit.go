@@ -13,12 +13,14 @@ import (
 	"github.com/crfs/crfs/persist"
 )
 
-// workPrefix starts the name of a directory that is being removed or adopted.
-const workPrefix = ".crfs-"
+// temporaryPrefix starts the name of a directory that is being removed or adopted.
+const temporaryPrefix = ".crfs-"
 
-func isWork(name string) bool { return name == adoptingName || strings.HasPrefix(name, removingPrefix) }
+func isTemporary(name string) bool {
+	return name == adoptingName || strings.HasPrefix(name, removingPrefix)
+}
 
-// explain words the store's reason for not sealing a tree.
+// explain turns the store's refusal to seal a tree into a message with a remedy.
 func explain(err error) error {
 	cause, ok := errors.AsType[*fs.PathError](err)
 	switch {
@@ -38,32 +40,32 @@ func explain(err error) error {
 	return vfs.Errorf(vfs.Errno(err), "%q: %v", cause.Path, cause.Err)
 }
 
-// The times since which a writer's death refuses a commit.
+// A commit fails if a writer was killed since a given time. These are the two extremes.
 const (
 	anyKill vfs.Time = 0
 	noKill  vfs.Time = math.MaxInt64
 )
 
-// triesApart is the longest gap between the tries of one commit that has no ticket.
-const triesApart = 10 * time.Second
+// maxRetryGap is the longest gap between the tries of one commit that has no ticket.
+const maxRetryGap = 10 * time.Second
 
-// waiter is a commit that is tried again and again while files are open.
-type waiter struct {
+// commitID identifies a commit across the tries that it makes while files are open.
+type commitID struct {
 	dir    vfs.Handle
 	ticket uint64 // 0 from an older client, whose commits only time tells apart
 }
 
-type wait struct {
-	since   vfs.Time
+type waitingCommit struct {
+	since   vfs.Time  // when it began
 	lastTry time.Time // that found a file open
 }
 
-// commitAsked is one try of an explicit commit. One that has had to wait for
-// its writers does not take their deaths for the end of their work.
-func (s *Service) commitAsked(fs persist.Export, who vfs.Cred, request vfs.CheckpointRequest) error {
-	key, since := waiter{request.Dir, request.Ticket}, noKill
+// tryExplicitCommit is one try of an explicit commit. If the commit has had to wait,
+// a writer that was killed since it began fails it: that file was closed, but not finished.
+func (s *Service) tryExplicitCommit(fs persist.Export, who vfs.Cred, request vfs.CheckpointRequest) error {
+	key, since := commitID{request.Dir, request.Ticket}, noKill
 	began := vfs.Time(time.Now().Add(-time.Duration(request.Cookie)).UnixNano())
-	if w, known := s.waits.Get(key); known && (key.ticket != 0 || time.Since(w.lastTry) < triesApart) {
+	if w, known := s.waits.Get(key); known && (key.ticket != 0 || time.Since(w.lastTry) < maxRetryGap) {
 		began = min(began, w.since)
 		since = began
 	} else if request.Cookie != 0 { // it may have waited for its own mount, or for another server
@@ -71,7 +73,7 @@ func (s *Service) commitAsked(fs persist.Export, who vfs.Cred, request vfs.Check
 	}
 	err := s.commit(fs, who, request.Dir, since)
 	if errors.Is(err, vfs.ErrStillOpen) {
-		s.waits.Add(key, wait{began, time.Now()})
+		s.waits.Add(key, waitingCommit{began, time.Now()})
 	} else if since != noKill && errors.Is(err, vfs.ErrNotWhole) {
 		s.noteRefusal(fs.In(persist.Request{}), request.Dir, "a commit that waited for its writers failed: "+err.Error())
 	}

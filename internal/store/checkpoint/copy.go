@@ -18,20 +18,20 @@ import (
 	"github.com/crfs/crfs/persist"
 )
 
-// writeCopy returns the place that the drain was told.
-func (s *Service) writeCopy(ctx context.Context, cp checkpoint, now *transfer, resume bool) (place drain.Place, err error) {
-	entries, handles, err := manifestOf(cp, now)
+// writeCopy returns the place that it recorded in the drain.
+func (s *Service) writeCopy(ctx context.Context, cp checkpoint, tr *transfer, resume bool) (place drain.Place, err error) {
+	entries, handles, err := manifestOf(cp, tr)
 	if err != nil {
 		return place, err
 	}
 	sent := make([]atomic.Int64, len(entries))
 	err = s.drain.Write(ctx, cp.Copy, drain.Source{
-		Entries: entries, Spare: s.spare, Resume: resume,
+		Entries: entries, ExtraSlots: s.extraSlots, Resume: resume,
 		Open: func(ctx context.Context, index int) (io.ReaderAt, error) {
 			file, err := cp.fs.Stateless(root, handles[index], vfs.Read)
-			return &sourceFile{s, ctx, cp, now, handles[index], file, entries[index].Path, &sent[index]}, err
+			return &sourceFile{s, ctx, cp, tr, handles[index], file, entries[index].Path, &sent[index]}, err
 		},
-		Copied: func(index int) { now.doneBytes.Add(entries[index].Size - sent[index].Load()) },
+		Copied: func(index int) { tr.doneBytes.Add(entries[index].Size - sent[index].Load()) },
 		Place: func() (_ drain.Place, err error) {
 			place, err = s.placeOf(cp)
 			return place, cmp.Or(cp.checkSealed(), err)
@@ -94,7 +94,7 @@ func (t *transfer) recordDamage(path string, err error) error {
 	return err
 }
 
-func manifestOf(cp checkpoint, now *transfer) (entries []drain.Entry, handles []vfs.Handle, err error) {
+func manifestOf(cp checkpoint, tr *transfer) (entries []drain.Entry, handles []vfs.Handle, err error) {
 	firstNames := map[vfs.Handle]drain.Name{}
 	err = walk(cp.fs, root, cp.seal.Dir, func(path string, file vfs.Entry) error {
 		entry, err := entryOf(cp.fs, path, file)
@@ -104,7 +104,7 @@ func manifestOf(cp checkpoint, now *transfer) (entries []drain.Entry, handles []
 			}
 		}
 		entries, handles = append(entries, entry), append(handles, file.Handle)
-		return now.recordDamage(path, err)
+		return tr.recordDamage(path, err)
 	})
 	return entries, handles, err
 }

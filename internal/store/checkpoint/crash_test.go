@@ -126,7 +126,7 @@ func TestACrashAtEveryFenceLeavesAWholeCheckpointThatDrains(t *testing.T) {
 				}
 			}
 			page, err := s.fs.ReadDir(root, s.at("job"), 0, 10)
-			if s.ok(err); len(s.fs.Seals()) != 1 || s.copies() != 1 || isWork(page.Entries[0].Name) || isWork(page.Entries[len(page.Entries)-1].Name) {
+			if s.ok(err); len(s.fs.Seals()) != 1 || s.copies() != 1 || isTemporary(page.Entries[0].Name) || isTemporary(page.Entries[len(page.Entries)-1].Name) {
 				t.Errorf("retention left %+v, and %d copies", page.Entries, s.copies())
 			}
 			if got := newSite(t, drainAt(t, c.drainDir)).restartsFrom(); got != step {

@@ -89,7 +89,7 @@ func (s *Service) describeRepaired(described *vfs.Checkpoint, fs persist.Export,
 func (s *Service) list(fs persist.Export, who vfs.Cred, request vfs.CheckpointRequest) (page []vfs.Checkpoint, cookie uint64, err error) {
 	started := time.Now()
 	err = children(fs, who, request.Dir, request.Cookie, func(listed vfs.DirEntry, entry vfs.Entry) error {
-		if isDir(entry.Attr) && !isWork(listed.Name) {
+		if isDir(entry.Attr) && !isTemporary(listed.Name) {
 			described, err := s.examine(fs, who, entry.Handle, request.Sizes)
 			if err == nil {
 				described.Name = listed.Name

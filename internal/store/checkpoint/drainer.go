@@ -30,11 +30,11 @@ func (s *Service) drainParent(ctx context.Context, parent vfs.Handle) error {
 		return err
 	}
 	for rank := uint64(0); ctx.Err() == nil; {
-		cp, now := s.beginTransfer(parent, rank)
-		if now == nil {
+		cp, tr := s.beginTransfer(parent, rank)
+		if tr == nil {
 			break
 		}
-		failure := s.drainOne(ctx, cp, now, &mark)
+		failure := s.drainOne(ctx, cp, tr, &mark)
 		s.endTransfer(cp, failure)
 		if rank = cp.rank() + 1; failure == nil && s.drainer.hasBacklog() {
 			s.drainer.wake(parent) // at the back of the queue
@@ -52,7 +52,7 @@ func (s *Service) drainParent(ctx context.Context, parent vfs.Handle) error {
 }
 
 // beginTransfer takes a parent's next checkpoint from a rank on, if there is one.
-// One that has just failed sits out its pause, however many commits come.
+// One that has just failed waits out its back-off, however many commits come.
 func (s *Service) beginTransfer(parent vfs.Handle, rank uint64) (checkpoint, *transfer) {
 	ix, now := &s.index, time.Now()
 	ix.mu.Lock()
@@ -96,8 +96,8 @@ func (s *Service) drainProgress(cp checkpoint) (doneBytes int64, problem string)
 	ix, failure := &s.index, s.drainStatus.Load().unready
 	ix.mu.Lock()
 	defer ix.mu.Unlock()
-	if now := ix.transfers[cp.seal.Sequence]; now != nil {
-		doneBytes = now.doneBytes.Load()
+	if tr := ix.transfers[cp.seal.Sequence]; tr != nil {
+		doneBytes = tr.doneBytes.Load()
 	}
 	if e := ix.byDir[cp.seal.Dir]; e != nil {
 		failure = cmp.Or(failure, e.failure)
@@ -108,15 +108,15 @@ func (s *Service) drainProgress(cp checkpoint) (doneBytes int64, problem string)
 	return doneBytes, problem
 }
 
-func (s *Service) drainOne(ctx context.Context, cp checkpoint, now *transfer, mark *string) error {
-	if err := cmp.Or(cp.checkSealed(), s.claim(ctx, mark)); err != nil {
+func (s *Service) drainOne(ctx context.Context, cp checkpoint, tr *transfer, mark *string) error {
+	if err := cmp.Or(cp.checkSealed(), s.checkOrClaimMark(ctx, mark)); err != nil {
 		return err
 	}
 	if s.waitsToDrain(cp) {
-		return s.copyOut(ctx, cp, now, *mark)
+		return s.copyOut(ctx, cp, tr, *mark)
 	}
 	place, err := s.placeOf(cp)
-	if err != nil || isWork(path.Base(string(place.Path))) {
+	if err != nil || isTemporary(path.Base(string(place.Path))) {
 		return err
 	}
 	if err := s.drain.SetPlace(ctx, cp.Copy, place); err != nil {
@@ -125,7 +125,8 @@ func (s *Service) drainOne(ctx context.Context, cp checkpoint, now *transfer, ma
 	return s.recordPlace(cp, place, *mark, false)
 }
 
-// recordPlace notes what the drain was told, unless a scan has overtaken that.
+// recordPlace records the path that was written to the drain, unless a scan has
+// since found another drain, or renumbered the checkpoint.
 func (s *Service) recordPlace(cp checkpoint, place drain.Place, mark string, copied bool) error {
 	s.scanning.Lock()
 	defer s.scanning.Unlock()
@@ -142,20 +143,20 @@ func (s *Service) recordPlace(cp checkpoint, place drain.Place, mark string, cop
 	})
 }
 
-func (s *Service) copyOut(ctx context.Context, cp checkpoint, now *transfer, mark string) error {
+func (s *Service) copyOut(ctx context.Context, cp checkpoint, tr *transfer, mark string) error {
 	resume := cp.Copy != ""
 	if !resume {
-		// If the checkpoint is withdrawn half way, this has its remains deleted.
-		if err := scheduleDelete(cp.fs, now.copy); err != nil {
+		// If the checkpoint is withdrawn half way, this deletes the partial copy.
+		if err := scheduleDelete(cp.fs, tr.copy); err != nil {
 			return err
 		}
-		if err := s.update(&cp, func(r *record) { r.Copy = now.copy }); err != nil {
+		if err := s.update(&cp, func(r *record) { r.Copy = tr.copy }); err != nil {
 			return err
 		}
 	}
-	place, err := s.writeCopy(ctx, cp, now, resume)
-	if problem := now.damage.Load(); problem != nil {
-		s.AwaitDamageMarks() // which say less
+	place, err := s.writeCopy(ctx, cp, tr, resume)
+	if problem := tr.damage.Load(); problem != nil {
+		s.AwaitDamageMarks() // so that their vaguer message does not replace this one
 		return s.setDamage(cp, *problem)
 	}
 	if err = cmp.Or(err, s.expectMark(ctx, mark)); err != nil {

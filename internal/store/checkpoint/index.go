@@ -84,13 +84,13 @@ type status struct {
 	drained    bool
 	waiting    bool // to drain
 	misplaced  bool // the drain has its old path
-	working    bool // it is being removed or adopted
+	temporary  bool // it is being removed or adopted
 	setAside   bool
 	superseded bool
 }
 
-func (st status) hidden() bool     { return st.working || st.setAside }
-func (st status) needsDrain() bool { return !st.working && (st.waiting || st.misplaced) }
+func (st status) hidden() bool     { return st.temporary || st.setAside }
+func (st status) needsDrain() bool { return !st.temporary && (st.waiting || st.misplaced) }
 
 type oldestFirst []*entry
 

@@ -58,8 +58,8 @@ func (s *Service) isNeeded(id drain.ID) bool { return s.isOwned(id) || s.store.S
 // isOwned reports whether a copy is that of a checkpoint, or is being written.
 func (s *Service) isOwned(id drain.ID) bool {
 	return withIndex(s, func(ix *index) bool {
-		for _, now := range ix.transfers {
-			if now.copy == id {
+		for _, tr := range ix.transfers {
+			if tr.copy == id {
 				return true
 			}
 		}

@@ -71,7 +71,7 @@ func (s *Service) refresh(fs persist.Export, dir vfs.Handle) *entry {
 	e.checkpoint, e.rank, e.location, e.steps = cp, cp.rank(), at, steps
 	e.status = status{
 		whole: cp.Damage == "", drained: s.isDrained(cp), waiting: s.waitsToDrain(cp), superseded: true,
-		misplaced: s.isDrained(cp) && string(cp.Placed) != at.path, working: isWork(at.name), setAside: vfs.IsSetAside(at.name),
+		misplaced: s.isDrained(cp) && string(cp.Placed) != at.path, temporary: isTemporary(at.name), setAside: vfs.IsSetAside(at.name),
 	}
 	if !e.needsDrain() {
 		e.failure, e.pause = nil, 0
@@ -84,7 +84,7 @@ func (s *Service) refresh(fs persist.Export, dir vfs.Handle) *entry {
 	if e.needsDrain() && (moved || !was.needsDrain()) {
 		s.drainer.wake(at.parent)
 	}
-	if (moved || e.status != was) && !e.working {
+	if (moved || e.status != was) && !e.temporary {
 		s.retainer.wake(at.parent)
 	}
 	if s.drain != nil {

@@ -16,7 +16,7 @@ import (
 )
 
 const (
-	removingPrefix = workPrefix + "removing-"
+	removingPrefix = temporaryPrefix + "removing-"
 	// retentionTimeout lets a listing that follows a small commit show the
 	// policy's effect, and costs a large one next to nothing.
 	retentionTimeout = 100 * time.Millisecond

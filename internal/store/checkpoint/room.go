@@ -10,7 +10,7 @@ import (
 )
 
 const (
-	// urgency is how long after a writer found no room the drain goes flat out.
+	// urgentFor is how long after a writer found no room the drain goes flat out.
 	urgentFor = 2 * time.Second
 	// A writer that has not asked for this long waits no more. A stock NFS client
 	// asks every 5 s.

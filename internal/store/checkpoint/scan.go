@@ -141,8 +141,8 @@ func (s *Service) expectMark(ctx context.Context, mark string) error {
 	return errReplaced
 }
 
-// claim is expectMark before a write. It gives a blank drain its mark.
-func (s *Service) claim(ctx context.Context, mark *string) error {
+// checkOrClaimMark is expectMark before a write. It gives a blank drain its mark.
+func (s *Service) checkOrClaimMark(ctx context.Context, mark *string) error {
 	if *mark == "" {
 		s.scanning.Lock()
 		defer s.scanning.Unlock()

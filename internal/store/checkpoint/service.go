@@ -64,14 +64,14 @@ type Config struct {
 
 // Service is safe for concurrent use.
 type Service struct {
-	store    *persist.Store
-	exports  []*exportIndex
-	drain    *drain.Drain // nil if there is none
-	parallel int
-	spare    chan struct{} // the files at once that the parents share
-	pacer    *pacer
-	present  func(persist.SessionID) bool
-	log      *slog.Logger
+	store      *persist.Store
+	exports    []*exportIndex
+	drain      *drain.Drain // nil if there is none
+	parallel   int
+	extraSlots chan struct{} // a semaphore that all copies share; see drain.Source
+	pacer      *pacer
+	present    func(persist.SessionID) bool
+	log        *slog.Logger
 
 	drainer, retainer        *worker // by parent
 	measurer                 *worker // by checkpoint
@@ -84,7 +84,7 @@ type Service struct {
 	records      sync.Mutex   // makes a change to a record, or to a policy, atomic
 	scanning     sync.Mutex   // the same for adoption and the drain's mark; taken before records
 	marking      sync.RWMutex // shared by the marks of damage that are under way
-	waits        *lru.Cache[waiter, wait]
+	waits        *lru.Cache[commitID, waitingCommit]
 	knownDamage  *lru.Cache[vfs.Handle, struct{}]
 	unreadable   *lru.Cache[drain.ID, struct{}] // copies that have been logged as such
 	drainStatus  atomic.Pointer[drainStatus]
@@ -104,7 +104,7 @@ type Service struct {
 func Start(store *persist.Store, exports []Export, config Config) (*Service, error) {
 	s := &Service{
 		store: store, drain: config.Drain, parallel: cmp.Or(config.Parallel, defaultParallel), present: config.Present,
-		log: cmp.Or(config.Log, slog.Default()), waits: newCache[waiter, wait](),
+		log: cmp.Or(config.Log, slog.Default()), waits: newCache[commitID, waitingCommit](),
 		knownDamage: newCache[vfs.Handle, struct{}](), unreadable: newCache[drain.ID, struct{}](),
 	}
 	for _, e := range exports {
@@ -113,7 +113,7 @@ func Start(store *persist.Store, exports []Export, config Config) (*Service, err
 	if s.present == nil {
 		s.present = func(persist.SessionID) bool { return true }
 	}
-	s.spare, s.triggers.polling = make(chan struct{}, s.parallel-1), map[vfs.Handle]bool{}
+	s.extraSlots, s.triggers.polling = make(chan struct{}, s.parallel-1), map[vfs.Handle]bool{}
 	s.life, s.stop = context.WithCancel(context.Background())
 	s.pacer = newPacer(config.BytesPerSecond, store.WrittenBytes, s.pressure.recent)
 	s.verifications = verifications{turns: make(chan struct{}, parallelVerifiers), byTicket: map[uint64]*verification{}}
@@ -171,8 +171,8 @@ func (s *Service) Close() {
 	s.AwaitDamageMarks()
 }
 
-// Serve answers one request. Its change is made on behalf of once, so that a
-// duplicate takes no effect.
+// Serve answers one request. once holds its slot and sequence number, so that a
+// resent change takes no effect.
 func (s *Service) Serve(fs persist.Export, once persist.Request, who vfs.Cred, request vfs.CheckpointRequest) (reply vfs.CheckpointReply, err error) {
 	if request.Op == vfs.OpList || request.Op == vfs.OpExamine {
 		// Asked first: an answer given during adoption must say so.
@@ -198,7 +198,7 @@ func (s *Service) Serve(fs persist.Export, once persist.Request, who vfs.Cred, r
 		return reply, s.setPolicy(fs, who, dir, request.Policy)
 	case vfs.OpExamine:
 	case vfs.OpCommit:
-		err = s.commitAsked(fs.In(once), who, request)
+		err = s.tryExplicitCommit(fs.In(once), who, request)
 		s.awaitRetention(fs, dir)
 	case vfs.OpUncommit:
 		err = s.uncommit(fs.In(once), who, dir)

@@ -82,7 +82,7 @@ func TestAWaitingCommitDoesNotTakeADeathForAClose(t *testing.T) {
 			}), vfs.ErrNotWhole, `"shard" was killed`)
 			s.staysUncommitted("job/2", `"shard" was killed`)
 			if older {
-				time.Sleep(triesApart)
+				time.Sleep(maxRetryGap)
 			}
 			s.ok(s.commitWhile("job/2", older, nil))
 		})

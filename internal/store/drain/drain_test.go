@@ -78,7 +78,7 @@ func (s *sample) file(path string, content []byte) *sample {
 
 func (s *sample) source() Source {
 	return Source{
-		Entries: s.entries, Spare: make(chan struct{}, 2), Copied: func(int) {},
+		Entries: s.entries, ExtraSlots: make(chan struct{}, 2), Copied: func(int) {},
 		Open: func(_ context.Context, index int) (io.ReaderAt, error) {
 			s.opened.Add(1)
 			return bytes.NewReader(s.contents[index]), nil

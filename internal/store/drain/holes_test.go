@@ -149,7 +149,7 @@ func TestAWriteNeitherShutsOutNorSweepsAwayAnother(t *testing.T) {
 	source.Open = func(context.Context, int) (io.ReaderAt, error) {
 		return pausedReader{bytes.NewReader(slow.contents[1]), sync.OnceFunc(func() {
 			source := other.source()
-			source.Resume, source.Spare = true, taken
+			source.Resume, source.ExtraSlots = true, taken
 			if err := errors.Join(d.Write(t.Context(), other.id, source), d.Delete(t.Context(), other.id)); err != nil {
 				t.Error(err)
 			}

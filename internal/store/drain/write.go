@@ -19,13 +19,14 @@ type Source struct {
 	Entries []Entry // each directory before what it holds, and files with their Sum
 	// Open gives the bytes of the file at an index of Entries. They may be [Sparse].
 	Open func(ctx context.Context, index int) (io.ReaderAt, error)
-	// Place is asked once the files are safe. Its error leaves the copy unfinished.
+	// Place says where the checkpoint belongs, and is called once the files are durable.
+	// Its error leaves the copy unfinished.
 	Place func() (Place, error)
-	// Copied is told of each file that is safe.
+	// Copied is told of each file that has been written and read back.
 	Copied func(index int)
-	// A Write always has one file under way. For each further one it takes a
-	// place in Spare, which Writes share, so they take turns and none is shut out.
-	Spare chan struct{}
+	// A Write always has one file under way. For each further one it takes a slot
+	// of ExtraSlots, a semaphore that Writes share, so that none of them starves.
+	ExtraSlots chan struct{}
 	// Resume says that an earlier attempt may have left files worth keeping.
 	Resume bool
 }
@@ -51,9 +52,9 @@ func (d *Drain) Write(ctx context.Context, id ID, source Source) error {
 		if !d.target.canHold(entries[i].key(id)) {
 			entries[i].Key = otherKey(id, i)
 		}
-		place := acquireEither(own, source.Spare)
+		slot := acquireEither(own, source.ExtraSlots)
 		files.Go(func() (err error) {
-			defer func() { <-place }()
+			defer func() { <-slot }()
 			if sums[i], err = d.writeFile(filesCtx, id, source, i); err != nil {
 				return fmt.Errorf("%s: %w", entries[i].Path, err)
 			}
@@ -91,7 +92,7 @@ func (d *Drain) Write(ctx context.Context, id ID, source Source) error {
 	return nil
 }
 
-// acquireEither waits for a place in one of two channels, and prefers the first.
+// acquireEither takes a slot of one of two semaphores, and prefers the first.
 func acquireEither(first, second chan struct{}) chan struct{} {
 	select {
 	case first <- struct{}{}:

@@ -19,7 +19,7 @@ type Medium interface {
 	// of the last unit of that size is overwritten with zeros.
 	WriteAt(p []byte, offset int64) error
 	// Memory returns the medium's bytes, or nil if it is not mapped. Touch
-	// them only under Guard.
+	// them only under offheap.Guard.
 	Memory() []byte
 	// WriteBack counts bytes that were stored through Memory as written.
 	WriteBack(offset, length int64) error

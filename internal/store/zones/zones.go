@@ -43,7 +43,7 @@ type zone struct {
 	freedAt  uint64 // the last record that took an extent away
 	holds    int32  // by readers, writers, a cursor or a metadata snapshot
 	idle     bool   // it is in Allocator.idle
-	shared   bool   // clones may make liveBytes too high
+	shared   bool   // clones may make Bytes too high
 	dense    bool   // compaction found nothing to gain, and nothing has been freed since
 	timedOut bool   // a change has waited in vain for its holds to end
 }
