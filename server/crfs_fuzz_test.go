@@ -35,10 +35,10 @@ func crfsSeeds() map[crfsproto.Proc]xdr.Message {
 		crfsproto.ProcHello:       &crfsproto.Hello{Export: "x"},
 		crfsproto.ProcAttach:      &crfsproto.Attach{},
 		crfsproto.ProcReclaim:     &crfsproto.Reclaim{Opens: make([]crfsproto.HeldOpen, 1), Locks: []crfsproto.FileLock{lock}},
-		crfsproto.ProcRenew:       &crfsproto.None{},
-		crfsproto.ProcDetach:      &crfsproto.None{},
-		crfsproto.ProcStatus:      &crfsproto.None{},
-		crfsproto.ProcStatFS:      &crfsproto.None{},
+		crfsproto.ProcRenew:       &xdr.Void{},
+		crfsproto.ProcDetach:      &xdr.Void{},
+		crfsproto.ProcStatus:      &xdr.Void{},
+		crfsproto.ProcStatFS:      &xdr.Void{},
 		crfsproto.ProcGetAttr:     file,
 		crfsproto.ProcSetAttr:     &crfsproto.SetAttr{Handle: crfsFuzzFile, Change: vfs.Change{Fields: vfs.SetSize | vfs.SetMode, Size: 7}},
 		crfsproto.ProcLookup:      &old,
@@ -93,7 +93,7 @@ func FuzzCRFS(f *testing.F) {
 		args = crfsSubstitute(args, &crfsproto.Grant{Handle: crfsFuzzFile}, &grant)
 		args = crfsSubstitute(args, &crfsproto.Target{Handle: crfsFuzzRoot}, &crfsproto.Target{Handle: p.root})
 		args = crfsSubstitute(args, &crfsproto.Target{Handle: crfsFuzzFile}, &crfsproto.Target{Handle: grant.Handle})
-		call := oncrpc.Call{Procedure: crfsproto.Proc(number).Procedure(), Args: append(p.encode(&crfsproto.None{}), args[:min(len(args), 1<<18)&^3]...)}
+		call := oncrpc.Call{Procedure: crfsproto.Proc(number).Procedure(), Args: append(p.encode(&xdr.Void{}), args[:min(len(args), 1<<18)&^3]...)}
 		switch crfsproto.Proc(number) {
 		case crfsproto.ProcWrite:
 			call.Payload = crfsFuzzData
@@ -103,7 +103,7 @@ func FuzzCRFS(f *testing.F) {
 		if err := p.send(&call, nil); errors.Is(err, oncrpc.ErrDisconnected) {
 			t.Fatal(err)
 		}
-		if err := p.call(crfsproto.ProcDetach, &crfsproto.None{}, nil); crfsproto.Proc(number) != crfsproto.ProcDetach {
+		if err := p.call(crfsproto.ProcDetach, &xdr.Void{}, nil); crfsproto.Proc(number) != crfsproto.ProcDetach {
 			p.want(nil, err)
 		}
 		if s := host.Server.Stats(); s.Sessions+s.Locks+s.Leases != 0 || s.Opens+s.LeasedBytes != 0 {

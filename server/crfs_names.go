@@ -16,7 +16,7 @@ func entryResults(entry vfs.Entry, err error) (xdr.Message, error) {
 	return (*crfsproto.Entry)(&entry), err
 }
 
-func (call *crfsCall) statFS(*crfsproto.None) (xdr.Message, error) {
+func (call *crfsCall) statFS(*xdr.Void) (xdr.Message, error) {
 	usage, err := call.fs().StatFS(call.who)
 	return (*crfsproto.Usage)(&usage), err
 }

@@ -120,9 +120,9 @@ func (call *crfsCall) reclaim(args *crfsproto.Reclaim) (xdr.Message, error) {
 }
 
 // renew has nothing to do: any call renews the lease.
-func (*crfsCall) renew(*crfsproto.None) (xdr.Message, error) { return nil, nil }
+func (*crfsCall) renew(*xdr.Void) (xdr.Message, error) { return nil, nil }
 
-func (call *crfsCall) detach(*crfsproto.None) (xdr.Message, error) {
+func (call *crfsCall) detach(*xdr.Void) (xdr.Message, error) {
 	if call.session.ended.Swap(true) {
 		return nil, vfs.ErrSessionLost
 	}
@@ -130,7 +130,7 @@ func (call *crfsCall) detach(*crfsproto.None) (xdr.Message, error) {
 	return nil, call.server.endSession(call.session)
 }
 
-func (call *crfsCall) status(*crfsproto.None) (xdr.Message, error) {
+func (call *crfsCall) status(*xdr.Void) (xdr.Message, error) {
 	s := call.server
 	usage, err := call.fs().StatFS(call.who)
 	stats := s.Stats()

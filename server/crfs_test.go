@@ -105,7 +105,7 @@ func (p *crfsPeer) put(remote oncrpc.Remote, data []byte) error {
 	if err := p.conn.(oncrpc.OneSided).Put(p.t.Context(), remote, data); err != nil {
 		return err
 	}
-	return p.call(crfsproto.ProcRenew, &crfsproto.None{}, nil)
+	return p.call(crfsproto.ProcRenew, &xdr.Void{}, nil)
 }
 
 func (p *crfsPeer) get(remote oncrpc.Remote) ([]byte, error) {
@@ -125,15 +125,15 @@ func TestCRFSSessionIsOnlyItsOwners(t *testing.T) {
 	p.want(vfs.ErrSessionLost, p.attach("", forged))
 	p.want(vfs.ErrSessionLost, p.attach("other", ticket))
 	p.terms.Ticket = ticket
-	p.want(vfs.ErrSessionLost, p.call(crfsproto.ProcStatFS, &crfsproto.None{}, nil))
+	p.want(vfs.ErrSessionLost, p.call(crfsproto.ProcStatFS, &xdr.Void{}, nil))
 	p.want(nil, p.attach("", crfsproto.Ticket{}))
 	p.want(syscall.EPROTO, p.attach("", crfsproto.Ticket{}))
 	p.terms.Ticket = ticket
-	p.want(vfs.ErrSessionLost, p.call(crfsproto.ProcDetach, &crfsproto.None{}, nil))
-	owner.want(nil, owner.call(crfsproto.ProcRenew, &crfsproto.None{}, nil))
+	p.want(vfs.ErrSessionLost, p.call(crfsproto.ProcDetach, &xdr.Void{}, nil))
+	owner.want(nil, owner.call(crfsproto.ProcRenew, &xdr.Void{}, nil))
 
 	attachCRFS(t, door, ticket)
-	owner.want(oncrpc.ErrDisconnected, owner.call(crfsproto.ProcRenew, &crfsproto.None{}, nil))
+	owner.want(oncrpc.ErrDisconnected, owner.call(crfsproto.ProcRenew, &xdr.Void{}, nil))
 }
 
 func TestCRFSProofIsGoodOnce(t *testing.T) {
@@ -159,7 +159,7 @@ func TestCRFSReclaimNeedsTheSessionsOwnGrant(t *testing.T) {
 	host.Boot()
 
 	p = attachCRFS(t, door, p.terms.Ticket)
-	p.want(vfs.ErrLater, p.call(crfsproto.ProcStatFS, &crfsproto.None{}, nil))
+	p.want(vfs.ErrLater, p.call(crfsproto.ProcStatFS, &xdr.Void{}, nil))
 	wider, moved := own, own
 	wider.Access, moved.Handle = vfs.Read|vfs.Write, theirs.Handle
 	args := crfsproto.Reclaim{
@@ -197,7 +197,7 @@ func TestCRFSLatePutDamagesNothing(t *testing.T) {
 				end(p, lease)
 			}
 			testenv.Await(t, "the lease has ended", func() bool {
-				p.want(nil, p.call(crfsproto.ProcRenew, &crfsproto.None{}, nil))
+				p.want(nil, p.call(crfsproto.ProcRenew, &xdr.Void{}, nil))
 				return host.Server.Stats().Leases == 0
 			})
 			p.want(crfsproto.ErrNoLease, p.publish(1, lease, data))

@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"github.com/crfs/crfs/internal/rpc/nfs3"
+	"github.com/crfs/crfs/internal/rpc/xdr"
 	"github.com/crfs/crfs/internal/vfs"
 )
 
@@ -19,7 +20,7 @@ func (r *nfsRig) mount(path string) (result nfs3.MountResult) {
 
 func (r *nfsRig) mounts() string {
 	var result nfs3.DumpResult
-	r.exchange(nfs3.MountProcedure(nfs3.MountProcDump), &nfs3.Void{}, nil, &result)
+	r.exchange(nfs3.MountProcedure(nfs3.MountProcDump), &xdr.Void{}, nil, &result)
 	return fmt.Sprint(result.Mounts)
 }
 
@@ -55,7 +56,7 @@ func TestMountListsOnlyWhatTheCallerMayUse(t *testing.T) {
 	remote := r.from("192.0.2.1:700")
 	exportsOf := func(r *nfsRig) string {
 		var result nfs3.ExportResult
-		r.exchange(nfs3.MountProcedure(nfs3.MountProcExport), &nfs3.Void{}, nil, &result)
+		r.exchange(nfs3.MountProcedure(nfs3.MountProcExport), &xdr.Void{}, nil, &result)
 		return fmt.Sprint(result.Exports)
 	}
 	nfsEqual(t, "exports", exportsOf(r), "[{/ [localhost]} {/open [localhost 192.0.2.0/24]}]")
@@ -67,9 +68,9 @@ func TestMountListsOnlyWhatTheCallerMayUse(t *testing.T) {
 	remote.mount("/open")
 	nfsEqual(t, "mounts", r.mounts(), "[{127.0.0.1 /} {127.0.0.1 /open} {192.0.2.1 /open}]")
 	nfsEqual(t, "mounts, from afar", remote.mounts(), "[{127.0.0.1 /open} {192.0.2.1 /open}]")
-	r.exchange(nfs3.MountProcedure(nfs3.MountProcUnmount), &nfs3.PathArgs{Path: "/open/"}, nil, &nfs3.Void{})
+	r.exchange(nfs3.MountProcedure(nfs3.MountProcUnmount), &nfs3.PathArgs{Path: "/open/"}, nil, &xdr.Void{})
 	nfsEqual(t, "after UMNT", r.mounts(), "[{127.0.0.1 /} {192.0.2.1 /open}]")
-	remote.exchange(nfs3.MountProcedure(nfs3.MountProcUnmountAll), &nfs3.Void{}, nil, &nfs3.Void{})
+	remote.exchange(nfs3.MountProcedure(nfs3.MountProcUnmountAll), &xdr.Void{}, nil, &xdr.Void{})
 	nfsEqual(t, "after UMNTALL", r.mounts(), "[{127.0.0.1 /}]")
 }
 

@@ -22,7 +22,7 @@ import (
 
 func TestNFSServesEveryProcedure(t *testing.T) {
 	r := newNFSRig(t)
-	r.exchange(nfs3.Procedure(nfs3.ProcNull), &nfs3.Void{}, nil, &nfs3.Void{})
+	r.exchange(nfs3.Procedure(nfs3.ProcNull), &xdr.Void{}, nil, &xdr.Void{})
 	samples := r.samples()
 	nfsEqual(t, "procedures sampled", len(samples), nfs3.ProcCount-1)
 	for _, s := range samples {

@@ -146,7 +146,7 @@ func callTheRest(c *packetCapture, top vfs.Handle) {
 	c.call(nfs3.MountProcedure(nfs3.MountProcMount), &nfs3.PathArgs{Path: "/missing"})
 	c.call(nfs3.MountProcedure(nfs3.MountProcMount), &nfs3.PathArgs{Path: "/"})
 	for _, number := range []uint32{nfs3.MountProcNull, nfs3.MountProcDump, nfs3.MountProcExport, nfs3.MountProcUnmountAll} {
-		c.call(nfs3.MountProcedure(number), &nfs3.Void{})
+		c.call(nfs3.MountProcedure(number), &xdr.Void{})
 	}
 	const stale = vfs.Handle("not a handle")
 	h, w, span := &nfs3.HandleArgs{Handle: stale}, nfs3.Where{Dir: stale, Name: "x"}, nfs3.RangeArgs{Handle: stale}

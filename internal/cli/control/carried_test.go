@@ -21,7 +21,7 @@ var (
 )
 
 // carrier has no socket, and runs both commands with serve.
-func carrier(t *testing.T, serve func(context.Context, vfs.Cred, bool) (string, error)) *Server {
+func carrier(t *testing.T, serve func(context.Context, Caller, bool) (string, error)) *Server {
 	s := NewServer(true)
 	s.life, s.present = t.Context(), func() bool { return true }
 	anyRoute.Handle(s, serve)
@@ -51,7 +51,7 @@ func begin(t *testing.T, s *Server, id, command string, request bool) {
 
 func TestTheMountCarriesOnlyWhatItMay(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		s := carrier(t, func(context.Context, vfs.Cred, bool) (string, error) { return "ran", nil })
+		s := carrier(t, func(context.Context, Caller, bool) (string, error) { return "ran", nil })
 		for _, c := range []struct {
 			command string
 			reads   bool
@@ -84,7 +84,7 @@ func TestTheMountCarriesOnlyWhatItMay(t *testing.T) {
 
 func TestSilentCallersAreHungUpOnAndMakeRoom(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		s := carrier(t, func(ctx context.Context, _ vfs.Cred, _ bool) (string, error) { <-ctx.Done(); return "", ctx.Err() })
+		s := carrier(t, func(ctx context.Context, _ Caller, _ bool) (string, error) { <-ctx.Done(); return "", ctx.Err() })
 		for id := range maxCalls {
 			begin(t, s, fmt.Sprint(id), "any", true)
 		}

@@ -22,7 +22,7 @@ func newMount() Mount {
 // serve starts a server that answers with its name, and counts the calls it runs.
 func serve(t *testing.T, mount Mount, name string, present bool) *atomic.Int32 {
 	s, calls := NewServer(false), new(atomic.Int32)
-	nameCommand.Handle(s, func(context.Context, vfs.Cred, bool) (string, error) { calls.Add(1); return name, nil })
+	nameCommand.Handle(s, func(context.Context, Caller, bool) (string, error) { calls.Add(1); return name, nil })
 	if err := s.Listen(mount, func() bool { return present }); err != nil {
 		t.Fatal(err)
 	}

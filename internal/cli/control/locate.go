@@ -26,13 +26,10 @@ type Mount struct {
 	Dir    string
 	Source string
 
-	root   string // the directory of the filesystem that is mounted: "/" unless bound
+	Root   string // the directory of the filesystem that is mounted: "/" unless bound
 	device string
 	owner  uint32
 }
-
-// Root returns the directory of the filesystem that is at the mount point.
-func (m Mount) Root() string { return m.root }
 
 // AbortFile returns the file that fails all of the mount's requests when written.
 func (m Mount) AbortFile() string {
@@ -48,7 +45,7 @@ type Place struct {
 }
 
 // IsMountPoint reports whether the place is the top of its mount.
-func (p Place) IsMountPoint() bool { return filepath.Clean(p.Path) == p.Mount.root }
+func (p Place) IsMountPoint() bool { return filepath.Clean(p.Path) == p.Mount.Root }
 
 // Locate finds the mount that holds path. It makes no call on the mount, so it
 // answers at once even when the mount's server or process is gone.
@@ -68,7 +65,7 @@ func Locate(path string) (Place, error) {
 	resolved, rest, links := "/", strings.Split(absolute, "/"), 0
 	for {
 		if mount, ok := crfsAt(mounts, resolved); ok && !leaves(mounts, resolved, rest) {
-			return Place{Mount: mount, Path: "/" + strings.Trim(mount.root+"/"+strings.Join(rest, "/"), "/")}, nil
+			return Place{Mount: mount, Path: "/" + strings.Trim(mount.Root+"/"+strings.Join(rest, "/"), "/")}, nil
 		}
 		if len(rest) == 0 {
 			return Place{}, fmt.Errorf("%s is %w", path, ErrNotMounted)
@@ -118,7 +115,7 @@ func crfsAt(mounts []*mountinfo.Info, dir string) (Mount, bool) {
 		if info.Mountpoint != dir {
 			continue
 		}
-		mount := Mount{Dir: dir, Source: info.Source, root: info.Root, device: fmt.Sprintf("%d:%d", info.Major, info.Minor)}
+		mount := Mount{Dir: dir, Source: info.Source, Root: info.Root, device: fmt.Sprintf("%d:%d", info.Major, info.Minor)}
 		for option := range strings.SplitSeq(info.VFSOptions, ",") {
 			if text, ok := strings.CutPrefix(option, "user_id="); ok {
 				uid, _ := strconv.ParseUint(text, 10, 32) // the kernel wrote it

@@ -14,7 +14,6 @@ import (
 
 	"github.com/crfs/crfs/internal/sys/chans"
 	"github.com/crfs/crfs/internal/sys/peercred"
-	"github.com/crfs/crfs/internal/vfs"
 )
 
 const (
@@ -50,14 +49,7 @@ func NewServer(allowOthers bool) *Server {
 
 // Handle has s answer the command with serve. Call it before Listen. The
 // context ends when the caller hangs up or the server closes.
-func (c Command[Request, Response]) Handle(s *Server, serve func(context.Context, vfs.Cred, Request) (Response, error)) {
-	c.HandleCaller(s, func(ctx context.Context, caller Caller, request Request) (Response, error) {
-		return serve(ctx, caller.Cred, request)
-	})
-}
-
-// HandleCaller is Handle for a command that must know where its caller entered.
-func (c Command[Request, Response]) HandleCaller(s *Server, serve func(context.Context, Caller, Request) (Response, error)) {
+func (c Command[Request, Response]) Handle(s *Server, serve func(context.Context, Caller, Request) (Response, error)) {
 	s.handlers[c.Name] = func(in *gob.Decoder) (answer, error) {
 		var request Request
 		err := in.Decode(&request)

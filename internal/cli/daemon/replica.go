@@ -13,7 +13,6 @@ import (
 	"github.com/crfs/crfs/internal/store/failover"
 	"github.com/crfs/crfs/internal/store/medium"
 	"github.com/crfs/crfs/internal/store/mirror"
-	"github.com/crfs/crfs/internal/vfs"
 	"github.com/crfs/crfs/persist"
 )
 
@@ -69,10 +68,10 @@ func (d *Daemon) startReplica() error {
 	if r.node, err = failover.New(d.stack.Device, replicaStore{d}, config); err != nil {
 		return err
 	}
-	promoteCommand.Handle(r.control, func(ctx context.Context, _ vfs.Cred, force bool) (bool, error) {
+	promoteCommand.Handle(r.control, func(ctx context.Context, _ control.Caller, force bool) (bool, error) {
 		return true, r.node.Promote(ctx, force)
 	})
-	detachCommand.Handle(r.control, func(ctx context.Context, _ vfs.Cred, _ bool) (bool, error) {
+	detachCommand.Handle(r.control, func(ctx context.Context, _ control.Caller, _ bool) (bool, error) {
 		return true, r.node.Detach(ctx)
 	})
 	addresses, err := control.Store(d.config.Store)

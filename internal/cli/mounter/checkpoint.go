@@ -28,7 +28,7 @@ var checkpointCommand = control.Command[checkpointCall, vfs.CheckpointReply]{
 
 // Checkpoint has a mount's process make a request of a directory, as this user.
 func Checkpoint(ctx context.Context, mount control.Mount, dir, copyPath string, request vfs.CheckpointRequest) (vfs.CheckpointReply, error) {
-	return checkpointCommand.Call(ctx, mount, checkpointCall{dir, copyPath, request, mount.Root()})
+	return checkpointCommand.Call(ctx, mount, checkpointCall{dir, copyPath, request, mount.Root})
 }
 
 func (p *process) checkpoint(ctx context.Context, caller control.Caller, call checkpointCall) (vfs.CheckpointReply, error) {

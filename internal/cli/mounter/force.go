@@ -68,7 +68,7 @@ func (p *process) awaitEndOrForce() error {
 		return err
 	}
 	commands := control.NewServer(false)
-	endCommand.Handle(commands, func(ctx context.Context, who vfs.Cred, _ bool) (bool, error) {
+	endCommand.Handle(commands, func(ctx context.Context, who control.Caller, _ bool) (bool, error) {
 		return p.unmountFor(ctx, who, unmountCall{p.dir, true})
 	})
 	if err := commands.Listen(addresses[0], func() bool { return true }); err != nil {

@@ -18,7 +18,6 @@ import (
 	"github.com/crfs/crfs/internal/cli/control"
 	"github.com/crfs/crfs/internal/cli/monitor"
 	"github.com/crfs/crfs/internal/sys/chans"
-	"github.com/crfs/crfs/internal/vfs"
 )
 
 // Config describes a mount.
@@ -109,8 +108,8 @@ func (p *process) listenForCommands(allowOthers bool) (*control.Server, error) {
 	commands := control.NewServer(allowOthers)
 	unmountCommand.Handle(commands, p.unmountFor)
 	waitingCommand.Handle(commands, p.waitingFor)
-	checkpointCommand.HandleCaller(commands, p.checkpoint)
-	statsCommand.Handle(commands, func(ctx context.Context, _ vfs.Cred, _ bool) (Stats, error) { return p.stats(ctx), nil })
+	checkpointCommand.Handle(commands, p.checkpoint)
+	statsCommand.Handle(commands, func(ctx context.Context, _ control.Caller, _ bool) (Stats, error) { return p.stats(ctx), nil })
 	if err := commands.Listen(place.Mount, p.fuse.Mounted); err != nil {
 		return nil, err
 	}

@@ -10,7 +10,6 @@ import (
 
 	"github.com/crfs/crfs/internal/cli/control"
 	"github.com/crfs/crfs/internal/sys/chans"
-	"github.com/crfs/crfs/internal/vfs"
 )
 
 const (
@@ -87,14 +86,14 @@ func unmountWatching(ctx context.Context, mount control.Mount, report func(Waiti
 	}
 }
 
-func (p *process) mayUnmount(who vfs.Cred) error {
+func (p *process) mayUnmount(who control.Caller) error {
 	if who.UID != 0 && int(who.UID) != os.Geteuid() {
 		return fmt.Errorf("only root and the user who mounted %s may unmount it: %w", p.dir, syscall.EPERM)
 	}
 	return nil
 }
 
-func (p *process) unmountFor(ctx context.Context, who vfs.Cred, call unmountCall) (bool, error) {
+func (p *process) unmountFor(ctx context.Context, who control.Caller, call unmountCall) (bool, error) {
 	if err := p.mayUnmount(who); err != nil {
 		return false, err
 	}

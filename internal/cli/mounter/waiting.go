@@ -42,7 +42,7 @@ func waitingOf(ctx context.Context, mount control.Mount, askServer bool) (Waitin
 	return waiting, nil
 }
 
-func (p *process) waitingFor(ctx context.Context, who vfs.Cred, askServer bool) (waiting Waiting, err error) {
+func (p *process) waitingFor(ctx context.Context, who control.Caller, askServer bool) (waiting Waiting, err error) {
 	if err := p.mayUnmount(who); err != nil {
 		return waiting, err
 	}

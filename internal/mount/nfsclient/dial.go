@@ -177,7 +177,7 @@ func askForRoot(ctx context.Context, do caller, path string) (vfs.Handle, error)
 func exportsHint(ctx context.Context, do caller) string {
 	const mostNamed = 8
 	var result nfs3.ExportResult
-	call := mountCall(nfs3.MountProcExport, &nfs3.Void{})
+	call := mountCall(nfs3.MountProcExport, &xdr.Void{})
 	call.MaxResults = 64 << 10
 	reply, err := do(ctx, call)
 	if err != nil || xdr.Decode(reply.Results, &result) != nil || len(result.Exports) == 0 {

@@ -49,13 +49,6 @@ func codePolicy(c *xdr.Codec, p *vfs.Policy) {
 	codeName(c, &p.CommitOnRename, vfs.MaxName)
 }
 
-func codePath(c *xdr.Codec, path *string) {
-	clipped := (*path)[:min(len(*path), maxPathBytes)]
-	if xdr.String(c, &clipped, maxPathBytes); c.Decoding() {
-		*path = clipped
-	}
-}
-
 // CheckpointReply is what an operation returns.
 type CheckpointReply vfs.CheckpointReply
 
@@ -76,7 +69,7 @@ func codeCheckpoint(c *xdr.Codec, cp *vfs.Checkpoint) {
 	c.Int64(&cp.Files)
 	c.Int64(&cp.Bytes)
 	c.Int64(&cp.DrainedBytes)
-	codePath(c, &cp.Copy)
+	codeClipped(c, &cp.Copy, maxPathBytes)
 	text(c, &cp.Problem)
 }
 
@@ -86,7 +79,7 @@ func codeVerification(c *xdr.Codec, v *vfs.Verification) {
 	c.Int64(&v.CheckedBytes)
 	c.Int64(&v.Bytes)
 	xdr.Array(c, &v.Files, maxCheckedFiles, func(c *xdr.Codec, file *vfs.CheckedFile) {
-		codePath(c, &file.Path)
+		codeClipped(c, &file.Path, maxPathBytes)
 		c.Int64(&file.Size)
 		c.Uint32(&file.Sum)
 		text(c, &file.Problem)

@@ -110,8 +110,3 @@ func (h *Header) Code(c *xdr.Codec) {
 		c.Fail("the slot is out of range")
 	}
 }
-
-// None is the arguments or results of a procedure that has none.
-type None struct{}
-
-func (*None) Code(*xdr.Codec) {}

@@ -82,7 +82,7 @@ func flatten(err error) (number, kind int, text string) {
 	if text = err.Error(); text == errnos[number].Error() {
 		text = ""
 	}
-	return number, kind, clip(text)
+	return number, kind, text[:min(len(text), MaxText)]
 }
 
 func rebuild(number, kind int, text string) error {
@@ -105,9 +105,6 @@ func rebuild(number, kind int, text string) error {
 	return e
 }
 
-// clip shortens text to what a message can carry.
-func clip(text string) string { return text[:min(len(text), MaxText)] }
-
 // printable keeps a peer's words to one line that cannot steer a terminal.
 func printable(text string) string {
 	return strings.Map(func(r rune) rune {
@@ -120,8 +117,7 @@ func printable(text string) string {
 
 // text codes words for people.
 func text(c *xdr.Codec, v *string) {
-	clipped := clip(*v)
-	if xdr.String(c, &clipped, MaxText); c.Decoding() {
-		*v = printable(clipped)
+	if codeClipped(c, v, MaxText); c.Decoding() {
+		*v = printable(*v)
 	}
 }

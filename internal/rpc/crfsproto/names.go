@@ -10,10 +10,13 @@ func codeHandle(c *xdr.Codec, h *vfs.Handle) { xdr.String(c, h, vfs.MaxHandle) }
 // codeName codes a name or a link's target. The wire allows one byte more than
 // the longest that is valid, and a longer one is cut to that, so that the
 // store chooses the errno for all that are too long.
-func codeName(c *xdr.Codec, name *string, longest int) {
-	cut := (*name)[:min(len(*name), longest+1)]
-	if xdr.String(c, &cut, longest+1); c.Decoding() {
-		*name = cut
+func codeName(c *xdr.Codec, name *string, longest int) { codeClipped(c, name, longest+1) }
+
+// codeClipped codes a string, and cuts one that is longer than limit.
+func codeClipped(c *xdr.Codec, v *string, limit int) {
+	clipped := (*v)[:min(len(*v), limit)]
+	if xdr.String(c, &clipped, limit); c.Decoding() {
+		*v = clipped
 	}
 }
 

@@ -55,12 +55,6 @@ func Procedure(number uint32) oncrpc.Procedure {
 	return oncrpc.Procedure{Program: Program, Version: Version, Number: number}
 }
 
-// Void is the arguments or results of a procedure that has none.
-type Void struct{}
-
-// Code implements xdr.Message.
-func (*Void) Code(*xdr.Codec) {}
-
 // Args is the arguments of an NFS procedure.
 type Args interface {
 	xdr.Message

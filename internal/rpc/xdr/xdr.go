@@ -18,6 +18,11 @@ var ErrMalformed = errors.New("malformed XDR")
 // Message is anything with an XDR layout.
 type Message interface{ Code(c *Codec) }
 
+// Void is the arguments or results of a procedure that has none.
+type Void struct{}
+
+func (Void) Code(*Codec) {}
+
 // Codec either appends values to a buffer or takes them from one. Once
 // decoding has failed every later value is zero, so Code methods check nothing.
 type Codec struct {

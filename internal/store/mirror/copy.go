@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/crfs/crfs/internal/rpc/xdr"
 	"github.com/crfs/crfs/internal/store/medium"
 )
 
@@ -122,7 +123,7 @@ func (c *Copy) noteFailure(err error) error {
 func (c *Copy) Probe(ctx context.Context) (peer Peer, err error) {
 	ctx, cancel := context.WithTimeout(ctx, c.options.Timeout)
 	defer cancel()
-	if err := c.options.Dial.ask(ctx, procProbe, nothing{}, &peer); err != nil {
+	if err := c.options.Dial.ask(ctx, procProbe, xdr.Void{}, &peer); err != nil {
 		return Peer{}, err
 	}
 	if peer.Node == c.Label().Node {
@@ -154,7 +155,7 @@ func (c *Copy) admit(in *inbound, h hello) (helloReply, error) {
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), c.options.Timeout)
 	defer cancel()
-	if err := c.options.Dial.ask(ctx, procVouch, &h.token, nothing{}); err != nil {
+	if err := c.options.Dial.ask(ctx, procVouch, &h.token, xdr.Void{}); err != nil {
 		return helloReply{}, fmt.Errorf("the mirror's own --mirror must lead back to this server: %w", err)
 	}
 

@@ -91,17 +91,17 @@ func (in *inbound) dispatch(req *oncrpc.Request) (body xdr.Message, payload []by
 	switch req.Number {
 	case procPing:
 		in.heard.Store(new(time.Now()))
-		return nothing{}, nil, nil
+		return xdr.Void{}, nil, nil
 	case procProbe:
 		label := c.Label()
 		return &Peer{Node: label.Node, Role: label.Role, SizeBytes: c.medium.Info().SizeBytes}, nil, nil
 	case procVouch:
-		return nothing{}, nil, decodeAnd(req, c.confirmToken)
+		return xdr.Void{}, nil, decodeAnd(req, c.confirmToken)
 	case procHello:
 		var w helloReply
 		return &w, nil, decodeAnd(req, func(h hello) (err error) { w, err = c.admit(in, h); return err })
 	case procMark:
-		return nothing{}, nil, decodeAnd(req, in.mark)
+		return xdr.Void{}, nil, decodeAnd(req, in.mark)
 	}
 	in.access.RLock()
 	defer in.access.RUnlock()
@@ -117,9 +117,9 @@ func (in *inbound) accessMedium(req *oncrpc.Request) (body xdr.Message, payload 
 		var g grant
 		return &g, nil, decodeAnd(req, func(index word) (err error) { g.Remote, err = in.expose(index); return err })
 	case procWrite:
-		return nothing{}, nil, decodeAnd(req, func(w write) error { return in.write(req, w) })
+		return xdr.Void{}, nil, decodeAnd(req, func(w write) error { return in.write(req, w) })
 	case procFlush:
-		return nothing{}, nil, decodeAnd(req, in.flush)
+		return xdr.Void{}, nil, decodeAnd(req, in.flush)
 	case procSums:
 		var sums checksums
 		return &sums, nil, decodeAnd(req, func(args sumsArgs) (err error) { sums, err = in.sums(req, args); return err })

@@ -84,7 +84,7 @@ func (o *outbound) watch() (heard time.Time) {
 			o.end(oncrpc.ErrDisconnected)
 		case <-time.After(timeout / pingsPerTimeout):
 			ctx, cancel := context.WithTimeout(o.ctx, timeout-timeout/pingsPerTimeout)
-			if err := exchange(ctx, o.conn, &oncrpc.Call{}, procPing, nothing{}, nothing{}); err == nil {
+			if err := exchange(ctx, o.conn, &oncrpc.Call{}, procPing, xdr.Void{}, xdr.Void{}); err == nil {
 				heard = time.Now()
 			} else if o.ctx.Err() == nil && ctx.Err() != nil {
 				o.end(fmt.Errorf("no answer for %v", timeout))
@@ -114,7 +114,7 @@ func (o *outbound) call(number uint32, args, results xdr.Message) error {
 	return o.do(func(ctx context.Context) error { return exchange(ctx, o.conn, &oncrpc.Call{}, number, args, results) })
 }
 
-func (o *outbound) mark(role Role) error { return o.call(procMark, new(word(role)), nothing{}) }
+func (o *outbound) mark(role Role) error { return o.call(procMark, new(word(role)), xdr.Void{}) }
 
 // window returns the mirror's memory for a range that lies in one window, or
 // false if the range must travel as a payload.
@@ -192,7 +192,7 @@ func (o *outbound) maxPayloadBytes() int {
 func (o *outbound) sendAsPayloads(ctx context.Context, data []byte, offset int64, pad bool) error {
 	o.copy.counts.carriedBytes.Add(uint64(len(data)))
 	for piece := range slices.Chunk(data, o.maxPayloadBytes()) {
-		if err := exchange(ctx, o.conn, &oncrpc.Call{Payload: piece}, procWrite, &write{offset, pad, uint32(len(piece))}, nothing{}); err != nil {
+		if err := exchange(ctx, o.conn, &oncrpc.Call{Payload: piece}, procWrite, &write{offset, pad, uint32(len(piece))}, xdr.Void{}); err != nil {
 			return err
 		}
 		offset += int64(len(piece))
@@ -215,7 +215,7 @@ func (o *outbound) flush(sent []extent) error {
 	}
 	for first := true; first || len(placed) > 0; first = false {
 		batch := flush(placed[:min(len(placed), maxFlushRanges)])
-		if err := o.call(procFlush, &batch, nothing{}); err != nil {
+		if err := o.call(procFlush, &batch, xdr.Void{}); err != nil {
 			return err
 		}
 		o.copy.counts.requestedFlushes.Add(1)

@@ -157,7 +157,7 @@ func TestAMirrorChecksEveryCall(t *testing.T) {
 		if w, ok := args.(*write); ok {
 			c.Payload, w.length = []byte("data"), 4
 		}
-		return exchange(t.Context(), out.conn, c, number, args, nothing{})
+		return exchange(t.Context(), out.conn, c, number, args, xdr.Void{})
 	}
 	good := &write{offset: testData.Offset, pad: true}
 	if call(procWrite, good) == nil || call(procMark, new(word(Current))) == nil || call(procMark, new(word(Leading))) == nil {
@@ -174,7 +174,7 @@ func TestAMirrorChecksEveryCall(t *testing.T) {
 		call(procRead, &span{testData.Offset, -1}),
 		call(procSums, &sumsArgs{ranges: []medium.Range{testData}}),
 		call(procHello, new(word(0))),
-		call(procRead+1, nothing{}),
+		call(procRead+1, xdr.Void{}),
 	} {
 		if err == nil {
 			t.Errorf("bad call %d succeeded", i)

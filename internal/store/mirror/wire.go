@@ -58,10 +58,6 @@ const (
 	maxReasonBytes = 400
 )
 
-type nothing struct{}
-
-func (nothing) Code(*xdr.Codec) {}
-
 type word uint32
 
 func (w *word) Code(c *xdr.Codec) { xdr.Word(c, w) }

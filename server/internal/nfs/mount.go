@@ -1,11 +1,12 @@
 package nfs
 
 import (
-	"github.com/crfs/crfs/server/internal/access"
 	"path"
 	"strings"
 	"sync"
 	"syscall"
+
+	"github.com/crfs/crfs/server/internal/access"
 
 	"github.com/hashicorp/golang-lru/v2/simplelru"
 
@@ -30,7 +31,7 @@ func (n *Service) ServeMount(peer *oncrpc.Peer, req *oncrpc.Request) error {
 		}
 	}
 	mount := nfs3.Mount{Host: mountHost(*peer), Path: path.Clean("/" + args.Path)}
-	var result xdr.Message = &nfs3.Void{}
+	var result xdr.Message = &xdr.Void{}
 	switch req.Number {
 	case nfs3.MountProcNull:
 	case nfs3.MountProcMount:
