@@ -32,7 +32,7 @@ func (l *loop) waiters(h callHeader) []uint32 {
 	return nil
 }
 
-// abandon answers a call of a dying process in the worker's stead.
+// abandon answers a call of a dying process instead of its worker.
 func (l *loop) abandon(h callHeader) {
 	l.fs.counters.abandoned.Add(1)
 	if n := l.fs.nodes.get(h.nodes[0]); n != nil && h.pageBytes > 0 {

@@ -46,7 +46,7 @@ func (fs *filesystem) writeAt(o *open, data []byte, offset int64) error {
 	return o.file.WriteAt(data, offset)
 }
 
-// writePages takes pages, which come through any open at all.
+// writePages writes back cached pages, which the kernel may send through any open.
 func (fs *filesystem) writePages(o *open, data []byte, offset int64) error {
 	o.node.pagesWritten.Store(true)
 	for _, other := range o.node.allOpens() {

@@ -65,7 +65,7 @@ const (
 // not to poll. Anyone can open it by name, but the filesystem has no such node.
 const probeNode = math.MaxUint64
 
-// loop reads the kernel's requests in go-fuse's stead, whose threads sleep and
+// loop reads the kernel's requests instead of go-fuse, whose threads sleep and
 // wake for each one. It answers reads and writes itself, and has go-fuse decode
 // and encode the rest.
 type loop struct {
@@ -94,7 +94,7 @@ func (l *loop) run() {
 	limit := &relay.Limit{PerRelay: math.MaxInt64, Shared: math.MaxInt64} // each request has a thread that waits for it
 	for range min(max(runtime.GOMAXPROCS(0)/processorsPerRelay, minRelays), maxRelays) {
 		spinner := new(spin.Spinner)
-		relays.Go(func() { relay.Run(l.ended, limit, func(turn *relay.Relay) { l.work(turn, spinner) }) })
+		relays.Go(func() { relay.Run(l.ended, limit, func(worker *relay.Relay) { l.work(worker, spinner) }) })
 	}
 	relays.Wait()
 	l.report(l.buffers.close())
@@ -106,7 +106,7 @@ func (l *loop) report(err error) {
 	}
 }
 
-// request is a worker's place for one request after another.
+// request is a worker's reusable request state.
 type request struct {
 	head   fuse.WriteIn // the first bytes of any request
 	buffer []byte       // the rest; a write's data thus starts on a page
@@ -129,7 +129,7 @@ func (r *request) usesProbe() bool {
 	return false
 }
 
-func (l *loop) work(turn *relay.Relay, spinner *spin.Spinner) {
+func (l *loop) work(worker *relay.Relay, spinner *spin.Spinner) {
 	r := new(request)
 	for {
 		var err error
@@ -147,7 +147,7 @@ func (l *loop) work(turn *relay.Relay, spinner *spin.Spinner) {
 		if r.head.Opcode == opRead {
 			transferBytes = int(r.head.Size)
 		}
-		if !turn.Serve(r.head.Opcode, transferBytes, func() { l.report(l.serve(r)) }) {
+		if !worker.Serve(r.head.Opcode, transferBytes, func() { l.report(l.serve(r)) }) {
 			return
 		}
 	}

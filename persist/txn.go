@@ -65,30 +65,30 @@ func (s *Store) mutate(r Request, extraBytes int, change func(*txn) (*inode, err
 	t := &s.txn
 	var res result
 	var err error
-	var mine *claim
+	var heldClaim *claim
 	var unswept int
 	for {
 		if err = s.awaitJournalRoom(maxRecordBytes + extraBytes); err == nil {
 			t.now, t.record, t.kind = max(vfs.Time(time.Now().UnixNano()), t.now+1), t.record[:0], journal.Other
-			t.changing, t.claim, unswept = true, mine, s.unswept()
-			res, err = t.once(&r, change)
-			t.changing, t.claim, mine = false, nil, t.claim
+			t.changing, t.claim, unswept = true, heldClaim, s.unswept()
+			res, err = t.runOnce(&r, change)
+			t.changing, t.claim, heldClaim = false, nil, t.claim
 			d := asRestart(err)
 			if d == nil {
 				break
 			}
-			err = s.prepareRestart(d, &r, mine)
+			err = s.prepareRestart(d, &r, heldClaim)
 		}
 		if err != nil {
-			mine.release()
+			heldClaim.release()
 			s.mu.Unlock()
 			return result{}, err
 		}
 	}
-	var heavy, halfFull bool
+	var mustSync, halfFull bool
 	var pause time.Duration
 	if len(t.record) > 0 {
-		heavy, halfFull = s.journal.Append(t.record, t.kind)
+		mustSync, halfFull = s.journal.Append(t.record, t.kind)
 		s.counters.Records++
 		if s.metaSnapshotting {
 			pause = s.pacer.pause(time.Now(), len(t.record), s.journal.RoomBytes())
@@ -99,12 +99,12 @@ func (s *Store) mutate(r Request, extraBytes int, change func(*txn) (*inode, err
 	if s.unswept() > unswept {
 		s.sweep(&walk{store: s})
 	}
-	mine.release()
+	heldClaim.release()
 	s.mu.Unlock()
 
 	// A refusal or a duplicate waits too: its answer may rest on a record that
 	// is not yet durable.
-	if !r.Unstable || heavy {
+	if !r.Unstable || mustSync {
 		if err := s.journal.SyncTo(sequence); err != nil {
 			return result{}, err
 		}
@@ -132,8 +132,8 @@ func (s *Store) awaitJournalRoom(recordBytes int) error {
 	return ErrClosed
 }
 
-// once runs change unless the request's slot says that it has run, or is stale.
-func (t *txn) once(r *Request, change func(*txn) (*inode, error)) (result, error) {
+// runOnce runs change unless the request's slot says that it has run, or is stale.
+func (t *txn) runOnce(r *Request, change func(*txn) (*inode, error)) (result, error) {
 	sl, err := t.slotFor(r)
 	switch {
 	case err != nil:

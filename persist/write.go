@@ -17,7 +17,7 @@ import (
 // Write implements vfs.File. Unless the request is unstable, the bytes are
 // durable when it returns.
 func (f File) Write(batch vfs.Batch) (vfs.Attr, error) {
-	res, err := f.view.write(batch, func(t *txn, placed []Range) (*inode, error) { return f.record(t, batch.Runs, placed) })
+	res, err := f.view.write(batch, func(t *txn, placed []Range) (*inode, error) { return f.mapWrite(t, batch.Runs, placed) })
 	return res.attr, err
 }
 
@@ -30,11 +30,11 @@ func (e Export) write(batch vfs.Batch, record func(t *txn, placed []Range) (*ino
 	s := e.store
 	return e.withRoom(int64(len(batch.Data)), func() (result, error) {
 		var few [4]Range
-		placed, err := s.place(batch, few[:0])
-		if err != nil { // a duplicate still gets its first answer
+		placed, err := s.allocate(batch, few[:0])
+		if err != nil { // a resent request still gets its original reply
 			return s.mutate(e.request, 0, func(*txn) (*inode, error) { return nil, err })
 		}
-		defer s.finish(placed...)
+		defer s.releaseAndLeave(placed...)
 		if err := s.writePlaced(batch.Data, placed); err != nil {
 			return result{}, err
 		}
@@ -77,9 +77,9 @@ func (e Export) publish(runs int, record func(*txn) (*inode, error)) (result, er
 	})
 }
 
-// place finds room for a batch: one range if it can, and otherwise several,
-// each of whole runs. The caller passes them to finish.
-func (s *Store) place(batch vfs.Batch, placed []Range) ([]Range, error) {
+// allocate finds room for a batch: one range if it can, and otherwise several,
+// each of whole runs. The caller passes them to releaseAndLeave.
+func (s *Store) allocate(batch vfs.Batch, placed []Range) ([]Range, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	z, total := &s.zones, int64(len(batch.Data))
@@ -113,8 +113,8 @@ func (s *Store) place(batch vfs.Batch, placed []Range) ([]Range, error) {
 	return placed, nil
 }
 
-// finish ends a use of the medium that began with enter and held ranges.
-func (s *Store) finish(held ...Range) {
+// releaseAndLeave ends a use of the medium that began with enter and held ranges.
+func (s *Store) releaseAndLeave(held ...Range) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.release(held)
@@ -127,8 +127,8 @@ func (s *Store) release(held []Range) {
 	}
 }
 
-// record maps runs whose bytes lie back to back in the placed ranges.
-func (f File) record(t *txn, runs []vfs.Run, placed []Range) (*inode, error) {
+// mapWrite maps runs whose bytes lie back to back in the placed ranges.
+func (f File) mapWrite(t *txn, runs []vfs.Run, placed []Range) (*inode, error) {
 	n, err := f.inode(vfs.Write)
 	if err != nil || len(runs) == 0 {
 		return n, err
@@ -261,10 +261,10 @@ func (f File) Commit(space *Space, offset int, runs []vfs.Run, flushed bool) (vf
 		return f.Write(vfs.Batch{Runs: runs})
 	}
 	placed := [1]Range{span(space.whole.Offset+int64(offset), int64(length))}
-	if err := space.borrow(placed[0]); err != nil {
+	if err := space.holdPart(placed[0]); err != nil {
 		return vfs.Attr{}, err
 	}
-	defer s.finish(placed[0])
+	defer s.releaseAndLeave(placed[0])
 
 	var invalid error
 	if err := offheap.Guard(func() { invalid = vfs.Batch{Runs: runs, Data: space.Bytes()[offset:][:length]}.Verify() }); err != nil {
@@ -280,7 +280,7 @@ func (f File) Commit(space *Space, offset int, runs []vfs.Run, flushed bool) (vf
 	}
 	res, err := f.view.withRoom(int64(length), func() (result, error) {
 		return f.view.publish(len(runs), func(t *txn) (*inode, error) {
-			n, err := f.record(t, runs, placed[:])
+			n, err := f.mapWrite(t, runs, placed[:])
 			if err == nil {
 				t.counters.PlacedBytes += uint64(length)
 			}
@@ -290,8 +290,8 @@ func (f File) Commit(space *Space, offset int, runs []vfs.Run, flushed bool) (vf
 	return res.attr, err
 }
 
-// borrow holds part of the space, whoever releases the whole meanwhile.
-func (p *Space) borrow(part Range) error {
+// holdPart holds part of the space, whoever releases the whole meanwhile.
+func (p *Space) holdPart(part Range) error {
 	s := p.store
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -53,17 +53,17 @@ func privileged(attr vfs.Attr) bool {
 	return attr.Mode&syscall.S_ISUID != 0 || attr.Mode&setGroup == setGroup
 }
 
-// landingClock tells whether a chunk of some file may have landed since a given
+// completionClock tells whether a chunk of some file may have landed since a given
 // moment, even if the file has been closed. Files share its slots, so it errs
 // towards yes.
-type landingClock struct {
+type completionClock struct {
 	now  atomic.Uint64
 	last [1024]atomic.Uint64
 }
 
-func (c *landingClock) tick(ino uint64) { raise(&c.last[ino%uint64(len(c.last))], c.now.Add(1)) }
+func (c *completionClock) tick(ino uint64) { raise(&c.last[ino%uint64(len(c.last))], c.now.Add(1)) }
 
-func (c *landingClock) landedSince(ino, moment uint64) bool {
+func (c *completionClock) completedSince(ino, moment uint64) bool {
 	return c.last[ino%uint64(len(c.last))].Load() > moment
 }
 
@@ -80,14 +80,14 @@ func (e *Engine) GetAttr(who vfs.Cred, h vfs.Handle) (vfs.Attr, error) {
 // Lookup finds one name. Its attributes are as if every write had landed.
 func (e *Engine) Lookup(who vfs.Cred, dir vfs.Handle, name string) (vfs.Entry, error) {
 	for {
-		asked := e.landings.now.Load()
+		asked := e.completions.now.Load()
 		entry, err := e.source.Lookup(who, dir, name)
 		if err != nil || entry.Attr.Type() != syscall.S_IFREG {
 			return entry, err
 		}
 		// The file was unknown until now, so its chunks are noted too late.
 		entry.Attr = e.buffered(entry.Handle).addTo(entry.Attr)
-		if !e.landings.landedSince(entry.Attr.Ino, asked) {
+		if !e.completions.completedSince(entry.Attr.Ino, asked) {
 			return entry, nil
 		}
 		if entry.Attr, err = e.GetAttr(who, entry.Handle); err == nil {
@@ -107,10 +107,10 @@ func (e *Engine) ReadDirPlus(who vfs.Cred, dir vfs.Handle, cookie uint64, limit 
 	if !able {
 		return e.ReadDir(who, dir, cookie, limit)
 	}
-	asked := e.landings.now.Load()
+	asked := e.completions.now.Load()
 	page, err := source.ReadDirPlus(who, dir, cookie, limit)
 	for i, entry := range page.Found {
-		if e.buffered(entry.Handle).bytes > 0 || e.landings.landedSince(entry.Attr.Ino, asked) {
+		if e.buffered(entry.Handle).bytes > 0 || e.completions.completedSince(entry.Attr.Ino, asked) {
 			page.Found[i] = vfs.Entry{}
 		}
 	}

@@ -25,9 +25,9 @@ func (s span) cover(t span) span {
 
 // chunk is a pool buffer that holds many writes to one file, back to back.
 type chunk struct {
-	// via is the oldest open that wrote here, so that one whose session has
+	// writer is the oldest open that wrote here, so that one whose session has
 	// expired gets nothing through. It stays open until the chunk has landed.
-	via      *File
+	writer   *File
 	sequence uint64
 	written  vfs.Time // last
 

@@ -70,7 +70,7 @@ func (n *inode) noteDeferral(c *chunk, reason error) {
 			n.park(other)
 		}
 	}
-	n.ship()
+	n.submitChunk()
 	e.background.Go(n.retryDeferred)
 }
 

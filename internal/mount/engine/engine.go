@@ -84,7 +84,7 @@ type Engine struct {
 
 	nodeLocks   *locks.Table[vfs.Handle] // for a source that holds none
 	lostWrites  *lostWriteTable
-	landings    landingClock
+	completions completionClock
 	deferrals   deferrals
 	writers     atomic.Int64 // opens for writing
 	outbound    atomic.Int64 // chunks of the pool that are closed and have not landed
@@ -161,7 +161,7 @@ func (e *Engine) Close() error {
 	if again {
 		return ErrClosed
 	}
-	e.shipAll()
+	e.submitAllChunks()
 	var errs []error
 	for _, n := range e.openInodes() {
 		n.mu.Lock()

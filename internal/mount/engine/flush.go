@@ -41,7 +41,7 @@ func (n *inode) makeDurable() lostWrite {
 // makeAllDurable returns the lost writes among the files.
 func (e *Engine) makeAllDurable(inodes []*inode) []lostWrite {
 	for _, n := range inodes {
-		n.lockAndShip()
+		n.lockAndSubmitChunk()
 	}
 	lostWrites := make([]lostWrite, len(inodes))
 	var group sync.WaitGroup
@@ -183,13 +183,13 @@ func (e *Engine) Link(ctx context.Context, who vfs.Cred, h, dir vfs.Handle, name
 	if err := e.awaitFlush(ctx, func() error { return e.flushFile(h) }); err != nil {
 		return vfs.Entry{}, err
 	}
-	asked := e.landings.now.Load()
+	asked := e.completions.now.Load()
 	entry, err := e.source.Link(who, h, dir, name)
 	if err != nil {
 		return vfs.Entry{}, err
 	}
 	entry.Attr = e.buffered(h).addTo(entry.Attr)
-	if e.landings.landedSince(entry.Attr.Ino, asked) {
+	if e.completions.completedSince(entry.Attr.Ino, asked) {
 		// The link exists, so stale attributes are better than a failure.
 		if attr, err := e.GetAttr(who, h); err == nil {
 			entry.Attr = attr

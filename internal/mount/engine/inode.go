@@ -24,8 +24,8 @@ type inode struct {
 	nextBytes int      // how large a chunk this file has earned
 	deferral  deferral
 
-	sharing   int  // writes in progress, and reads that pass buffered ones
-	exclusive bool // a change that must have the file to itself is in progress
+	activeCalls int  // writes in progress, and reads that pass buffered ones
+	exclusive   bool // a change that must have the file to itself is in progress
 
 	// The source needs a Sync while these differ.
 	changes, syncedChanges uint64
@@ -108,7 +108,7 @@ func (n *inode) beginExclusive() (end func()) {
 		n.changed.Wait()
 	}
 	n.exclusive, n.touched = true, true
-	for n.sharing > 0 {
+	for n.activeCalls > 0 {
 		n.changed.Wait()
 	}
 	n.waitForWrites()

@@ -114,8 +114,8 @@ func (f *File) dropHolders() (err error) {
 	n := f.inode
 	n.lockMu.Lock()
 	defer n.lockMu.Unlock()
-	for who, via := range n.holders {
-		if via != f {
+	for who, writer := range n.holders {
+		if writer != f {
 			continue
 		}
 		n.mu.Lock()

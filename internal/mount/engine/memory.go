@@ -43,7 +43,7 @@ func (e *Engine) chunkBuffer(wantBytes, earnedBytes int) ([]byte, error) {
 	for e.fillingBytes+sizeBytes > budget {
 		oldest := e.filling[0]
 		e.mu.Unlock()
-		oldest.lockAndShip()
+		oldest.lockAndSubmitChunk()
 		e.mu.Lock()
 	}
 	e.mu.Unlock()
@@ -72,20 +72,20 @@ func (e *Engine) reclaimMemory() {
 		f.inode.mu.Unlock()
 	}
 	if e.outbound.Load() == 0 {
-		e.shipAll()
+		e.submitAllChunks()
 	}
 }
 
-func (e *Engine) shipAll() {
+func (e *Engine) submitAllChunks() {
 	for _, n := range e.fillingInodes() {
-		n.lockAndShip()
+		n.lockAndSubmitChunk()
 	}
 }
 
-func (n *inode) lockAndShip() {
+func (n *inode) lockAndSubmitChunk() {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	n.ship()
+	n.submitChunk()
 }
 
 func (e *Engine) startedFilling(n *inode, bufferBytes int) {
@@ -152,7 +152,7 @@ func (e *Engine) sweep() (held bool) {
 		if c := n.filling; c != nil {
 			c.age++
 			if c.idle++; c.idle > idleSweeps || c.age > maxAgeSweeps {
-				n.ship()
+				n.submitChunk()
 			}
 		}
 		n.mu.Unlock()

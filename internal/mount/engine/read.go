@@ -70,8 +70,8 @@ func (f *File) Lend(scratch []byte, offset int64) (*Loan, error) {
 		return nil, err
 	}
 	if bufferedEnd > want.start {
-		n.sharing++ // a truncation must not pass for a hole
-		defer n.stopSharing()
+		n.activeCalls++ // a truncation must not pass for a hole
+		defer n.endActiveCall()
 	}
 	loan := spareLoans.Get().(*Loan)
 	loan.file = f
@@ -168,10 +168,10 @@ func (n *inode) bufferedEndIfDisjoint(want span) (end int64) {
 	return end
 }
 
-func (n *inode) stopSharing() {
+func (n *inode) endActiveCall() {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if n.sharing--; n.exclusive {
+	if n.activeCalls--; n.exclusive {
 		n.changed.Broadcast()
 	}
 }

@@ -24,8 +24,8 @@ func (n *inode) closeChunk() *chunk {
 	return c
 }
 
-// ship hands the filling chunk, if there is one, to the workers.
-func (n *inode) ship() {
+// submitChunk hands the filling chunk, if there is one, to the workers.
+func (n *inode) submitChunk() {
 	if n.filling != nil {
 		n.sendIfReady(n.closeChunk())
 	}
@@ -61,7 +61,7 @@ func (e *Engine) work() {
 	for {
 		select {
 		case c := <-e.queue:
-			n := c.via.inode
+			n := c.writer.inode
 			n.mu.Lock()
 			n.send(c)
 			n.mu.Unlock()
@@ -82,13 +82,13 @@ func (n *inode) send(c *chunk) {
 
 // write gives a chunk to the source and retires it, unless the source defers it.
 func (n *inode) write(c *chunk) (deferred error) {
-	if c.via.failure != nil {
+	if c.writer.failure != nil {
 		// Its writers have been failed already, and each further attempt could
 		// cost them another time-out.
 		n.markLost(c.bounds)
 	} else {
 		n.mu.Unlock()
-		attr, err := c.via.deferrer.TryWrite(vfs.Batch{Runs: c.runs, Data: c.data, Time: c.written})
+		attr, err := c.writer.deferrer.TryWrite(vfs.Batch{Runs: c.runs, Data: c.data, Time: c.written})
 		n.mu.Lock()
 		switch {
 		case errors.Is(err, vfs.ErrLater):
@@ -107,7 +107,7 @@ func (n *inode) write(c *chunk) (deferred error) {
 func (n *inode) retire(c *chunk) {
 	e := n.engine
 	n.changes++
-	e.landings.tick(n.ino)
+	e.completions.tick(n.ino)
 	at := slices.Index(n.chunks, c)
 	n.chunks = slices.Delete(n.chunks, at, at+1)
 	for _, later := range n.chunks[at:] {
@@ -122,7 +122,7 @@ func (n *inode) retire(c *chunk) {
 		e.pool.Put(c.data)
 		e.outbound.Add(-1)
 	}
-	c.via, c.data = nil, nil
+	c.writer, c.data = nil, nil
 	e.spare.Put(c)
 	n.changed.Broadcast()
 }
@@ -139,8 +139,8 @@ func (n *inode) fail(cause error, lost span) {
 		f.torn = f.Writable()
 	}
 	n.markLost(lost)
-	// A later open must not add its writes to a chunk that is doomed.
-	n.ship()
+	// A later open must not add its writes to a chunk that will be dropped.
+	n.submitChunk()
 }
 
 func (n *inode) markLost(lost span) {

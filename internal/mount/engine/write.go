@@ -8,11 +8,11 @@ import (
 	"github.com/crfs/crfs/internal/vfs"
 )
 
-// sharedCopyBytes is the size from which a writer lets others into the file
+// unlockedCopyBytes is the size from which a writer lets others into the file
 // while it copies. Below it, the copy is cheaper than taking the mutex again.
-const sharedCopyBytes = 16 << 10
+const unlockedCopyBytes = 16 << 10
 
-// WriteAt takes charge of data, which is durable after the next Sync, Flush or
+// WriteAt buffers data, which is durable after the next Sync, Flush or
 // Close. It waits only when the pool is used up, or the source defers the file.
 func (f *File) WriteAt(data []byte, offset int64) error {
 	n := f.inode
@@ -56,7 +56,7 @@ func (f *File) write(data []byte, offset int64, mayWait bool) error {
 	}
 	n := f.inode
 	n.size = max(n.size, offset+int64(len(data)))
-	n.sharing++
+	n.activeCalls++
 	f.calls++
 	var err error
 	if worthGoingDirect(data) {
@@ -68,7 +68,7 @@ func (f *File) write(data []byte, offset int64, mayWait bool) error {
 		n.waitForWrites() // the source drops the bits, and stat must show them gone
 	}
 	n.dropReadAhead()
-	n.sharing--
+	n.activeCalls--
 	f.writes++
 	f.calls--
 	if n.exclusive || f.closed {
@@ -105,8 +105,8 @@ func (f *File) gather(data []byte, offset int64, mayWait bool) error {
 		if err != nil {
 			return err
 		}
-		if f.serial < c.via.serial {
-			c.via = f
+		if f.serial < c.writer.serial {
+			c.writer = f
 		}
 		if !counted {
 			c.writes++
@@ -118,7 +118,7 @@ func (f *File) gather(data []byte, offset int64, mayWait bool) error {
 			n.nextBytes = min(n.nextBytes*chunkGrowth, n.engine.config.ChunkBytes)
 			n.closeChunk()
 		}
-		if len(cl.room) < sharedCopyBytes {
+		if len(cl.room) < unlockedCopyBytes {
 			cl.fill(data)
 		} else {
 			n.mu.Unlock()
@@ -133,12 +133,12 @@ func (f *File) gather(data []byte, offset int64, mayWait bool) error {
 	return nil
 }
 
-// join returns the filling chunk, if there is one that f may add to. Users do
+// joinableChunk returns the filling chunk, if there is one that f may add to. Users do
 // not share one, since what a write does to set-ID bits depends on its user.
-func (f *File) join() (*chunk, error) {
+func (f *File) joinableChunk() (*chunk, error) {
 	n := f.inode
-	if n.filling != nil && n.filling.via.who.UID != f.who.UID {
-		n.ship()
+	if n.filling != nil && n.filling.writer.who.UID != f.who.UID {
+		n.submitChunk()
 	}
 	return n.filling, f.refuseIfFailed()
 }
@@ -147,7 +147,7 @@ func (f *File) join() (*chunk, error) {
 func (f *File) fillingChunk(wantBytes int, mayWait bool) (*chunk, error) {
 	n, e := f.inode, f.inode.engine
 	for {
-		if c, err := f.join(); c != nil || err != nil {
+		if c, err := f.joinableChunk(); c != nil || err != nil {
 			return c, err
 		}
 		if !mayWait || n.mayStartChunk() {
@@ -162,7 +162,7 @@ func (f *File) fillingChunk(wantBytes int, mayWait bool) (*chunk, error) {
 	if err != nil {
 		return nil, err
 	}
-	if c, err := f.join(); c != nil || err != nil {
+	if c, err := f.joinableChunk(); c != nil || err != nil {
 		e.pool.Put(buffer)
 		return c, err
 	}
@@ -172,7 +172,7 @@ func (f *File) fillingChunk(wantBytes int, mayWait bool) (*chunk, error) {
 	if cap(c.runs) > 2*maxRuns {
 		c.runs, c.spans = nil, nil
 	}
-	*c = chunk{via: f, sequence: n.issued, data: buffer[:0], runs: c.runs[:0], spans: c.spans[:0], maxRuns: maxRuns}
+	*c = chunk{writer: f, sequence: n.issued, data: buffer[:0], runs: c.runs[:0], spans: c.spans[:0], maxRuns: maxRuns}
 	n.issued++
 	n.filling, n.chunks = c, append(n.chunks, c)
 	e.startedFilling(n, cap(buffer))

@@ -37,7 +37,7 @@ type Journal struct {
 	ring  Ring
 	align int64
 
-	durable atomic.Uint64 // the last record that is
+	durable atomic.Uint64 // the last durable record
 
 	mu       sync.Mutex
 	changed  sync.Cond
@@ -109,7 +109,7 @@ const (
 
 // Append adds a record. It reports whether so much is pending that the caller
 // should sync, and whether it is time to trim.
-func (j *Journal) Append(record []byte, kind RecordKind) (heavy, halfFull bool) {
+func (j *Journal) Append(record []byte, kind RecordKind) (mustSync, halfFull bool) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	j.pending = append(binary.LittleEndian.AppendUint32(j.pending, uint32(len(record))), record...)
@@ -229,7 +229,7 @@ func (j *Journal) SyncMark() error {
 	return j.err
 }
 
-// Durable returns the last record that is.
+// Durable returns the last durable record.
 func (j *Journal) Durable() uint64 { return j.durable.Load() }
 
 // Written counts the frames since Resume, and their bytes.
@@ -242,7 +242,7 @@ func (j *Journal) Head() int64 {
 	return j.head
 }
 
-// Trim gives up the frames before a position.
+// Trim frees the frames before a position.
 func (j *Journal) Trim(position int64) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
