@@ -67,6 +67,11 @@ func (fs *filesystem) read(in *fuse.ReadIn, scratch []byte) (*engine.Loan, error
 	if in.ReadFlags&fuse.READ_LOCKOWNER == 0 {
 		if o.node.paged.Store(true); o.file.Writable() {
 			o.noteMapper(in.Pid)
+		} else if first := o.node.firstCachedReader(); first != nil && first != o {
+			// The pages are shared, so the read-ahead for them must be too.
+			if loan, err := first.file.Lend(scratch[:in.Size], int64(in.Offset)); err == nil {
+				return loan, nil
+			}
 		}
 	}
 	return o.file.Lend(scratch[:in.Size], int64(in.Offset))

@@ -1,6 +1,7 @@
 package fusefs
 
 import (
+	"slices"
 	"time"
 
 	"github.com/crfs/crfs/internal/vfs"
@@ -41,4 +42,13 @@ func (fs *filesystem) dropWrittenPages(n *node, offset int64, length int) {
 	if n.cachedReaders.Load() > 0 {
 		fs.kernel.InodeNotify(n.id, offset, int64(length))
 	}
+}
+
+func (n *node) firstCachedReader() *open {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if at := slices.IndexFunc(n.opens, func(o *open) bool { return o.cached && !o.file.Writable() }); at >= 0 {
+		return n.opens[at]
+	}
+	return nil
 }
