@@ -12,6 +12,7 @@ import (
 	"github.com/crfs/crfs/internal/mount/nfsclient"
 	"github.com/crfs/crfs/internal/mount/remote"
 	"github.com/crfs/crfs/internal/rpc/link"
+	"github.com/crfs/crfs/internal/rpc/transfer"
 	"github.com/crfs/crfs/rpcrdma"
 )
 
@@ -51,7 +52,7 @@ func dialSource(ctx context.Context, servers []link.URL, options remote.Options)
 		return crfsd, err
 	case len(options.Key) > 0:
 		return nil, fmt.Errorf("%w, so it cannot prove the key: check the address, or leave the key out", err)
-	case options.Placement == remote.Direct || options.Flush != remote.BestFlush:
+	case options.Placement == transfer.Direct || options.Flush != transfer.BestFlush:
 		return nil, fmt.Errorf("%w, which direct placement needs: do not force the path or the flush", err)
 	}
 	return nfsclient.Dial(ctx, servers, options.Link)
@@ -63,22 +64,22 @@ func (o Options) remoteOptions() (remote.Options, error) {
 	options := remote.Options{
 		Link:  link.Options{Timeout: cmp.Or(o.Timeout, DefaultTimeout), Logger: cmp.Or(o.Logger, slog.Default())},
 		Key:   o.Key,
-		Flush: remote.FlushMode(o.Flush),
+		Flush: transfer.FlushMode(o.Flush),
 	}
-	flushModes := []remote.FlushMode{remote.BestFlush, remote.NativeFlush, remote.ReadAfterWrite, remote.FlushByRequest}
+	flushModes := []transfer.FlushMode{transfer.BestFlush, transfer.NativeFlush, transfer.ReadAfterWrite, transfer.FlushByRequest}
 	switch {
 	case o.Timeout < 0:
 		return options, fmt.Errorf("a time-out of %v: choose one above zero", o.Timeout)
 	case !slices.Contains(flushModes, options.Flush):
 		return options, fmt.Errorf("the flush mode %q is unknown: choose native, read or request", o.Flush)
 	case o.Path == "direct":
-		options.Placement = remote.Direct
+		options.Placement = transfer.Direct
 	case o.Path != "" && o.Path != "auto":
 		path, err := rpcrdma.ParsePath(o.Path)
 		if err != nil {
 			return options, fmt.Errorf("the path %q is unknown: choose auto, inline, fast, chunk, long or direct", o.Path)
 		}
-		options.Placement = remote.Chunks
+		options.Placement = transfer.Chunks
 		options.Link.RDMA.Path = path
 	}
 	return options, nil

@@ -110,8 +110,9 @@ func (st *state) unlink(parent *inode, name string) error {
 func (st *state) mapExtent(n *inode, offset int64, e extent) error {
 	switch {
 	case !n.isRegular(), offset < 0, offset > math.MaxInt64-int64(e.length),
-		e.runBytes > vfs.MaxRunBytes, e.length == 0, e.length > e.runBytes, e.skip > e.runBytes-e.length,
-		!st.zones.Covers(e.run()):
+		e.length == 0, e.length > e.runBytes, e.skip > e.runBytes-e.length,
+		e.object == 0 && (e.runBytes > vfs.MaxRunBytes || !st.zones.Covers(e.run())),
+		e.object != 0 && (e.address < 0 || e.address > vfs.MaxBatchBytes-int64(e.runBytes)):
 		return errMalformed
 	}
 	if old, _ := n.extents.Floor(offset); old.Key == offset && old.Value.length == e.length {
@@ -164,7 +165,11 @@ func (st *state) count(n *inode, e extent, sign int64) {
 func (st *state) countSpace(e extent, sign int64, shared bool) {
 	st.extents += sign
 	st.metadataBytes += sign * extentCost
-	st.zones.Count(e.run(), e.used(), sign, shared, st.sequence)
+	if e.object != 0 {
+		st.countObject(e, sign)
+	} else {
+		st.zones.Count(e.run(), e.used(), sign, shared, st.sequence)
+	}
 }
 
 // countXattr is count for an extended attribute.

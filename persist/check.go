@@ -81,17 +81,25 @@ func (s *salvage) checkData(r *recovery) {
 			s.badExtents[n] = append(s.badExtents[n], span(n.size, math.MaxInt64-n.size))
 		}
 		for offset, e := range n.extents.All() {
-			s.report.CheckedBytes += int64(e.length)
-			err := readChecked(r.medium, buffer[:e.runBytes], e.address, e.sum)
-			if r.state.zones.Held(e.run()) {
-				err = errors.New("it lies in the metadata snapshot's space")
-			}
-			if err != nil {
+			if err := s.checkExtent(r, e, buffer); err != nil {
 				s.markDamaged(n, fmt.Sprintf("%d bytes at offset %d: %v", e.length, offset, err))
 				s.badExtents[n] = append(s.badExtents[n], span(offset, int64(e.length)))
 			}
 		}
 	}
+}
+
+func (s *salvage) checkExtent(r *recovery, e extent, buffer []byte) error {
+	if e.object != 0 {
+		if o := r.state.objects[e.object]; len(o.copies) == 0 || e.run().End() > o.length {
+			return errors.New("the record of its data server is lost")
+		}
+		return nil
+	}
+	if s.report.CheckedBytes += int64(e.length); r.state.zones.Held(e.run()) {
+		return errors.New("it lies in the metadata snapshot's space")
+	}
+	return readChecked(r.medium, buffer[:e.runBytes], e.address, e.sum)
 }
 
 func inOrder(st *state) []*inode {

@@ -2,9 +2,9 @@ package persist
 
 import (
 	"cmp"
+	"iter"
 	"slices"
 
-	"github.com/crfs/crfs/internal/store/btree"
 	"github.com/crfs/crfs/internal/store/medium"
 	"github.com/crfs/crfs/internal/store/zones"
 )
@@ -33,7 +33,7 @@ func (s *Store) fragmented() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	spare, few := s.spareZones(ordinary, 0), s.zones.Len()/16
-	_, freeBytes := s.capacity()
+	_, freeBytes := s.ownCapacity()
 	return spare < few && s.zones.Needed(freeBytes) > spare+2*few+int(zones.Classes)
 }
 
@@ -85,27 +85,18 @@ func (s *Store) findRefs(victims []*victim) {
 	for _, v := range victims {
 		byZone[v.Zone] = v
 	}
-	type file struct {
-		inode   *inode
-		extents btree.Map[extent]
-	}
-	var batch []file
-	s.scanInodes(func(n *inode) {
-		if n.usedBytes > 0 {
-			batch = append(batch, file{n, n.extents.Clone()})
-		}
-	}, func(bool) {}, func() {
-		for _, f := range batch {
-			for offset, e := range f.extents.All() {
-				first, last := s.zones.Touched(e.run())
-				for _, v := range byZone[first : last+1] {
-					if v != nil {
-						v.refs = append(v.refs, extentRef{f.inode, offset, e})
-					}
+	s.scanExtents(func(n *inode, extents iter.Seq2[int64, extent]) {
+		for offset, e := range extents {
+			if e.object != 0 {
+				continue
+			}
+			first, last := s.zones.Touched(e.run())
+			for _, v := range byZone[first : last+1] {
+				if v != nil {
+					v.refs = append(v.refs, extentRef{n, offset, e})
 				}
 			}
 		}
-		batch = batch[:0]
 	})
 }
 

@@ -196,7 +196,7 @@ func (e Export) writeRecalled(step *recallStep, data []byte) error {
 			batch.Runs, batch.Data = append(batch.Runs, run), append(batch.Data, bytes...)
 		}
 	}
-	_, err := e.write(batch, func(t *txn, placed []Range) (*inode, error) {
+	_, err := e.write(batch, func(t *txn, w written) (*inode, error) {
 		n := step.inode
 		if n.dropped || !n.isEvicted() || n.version != step.version || n.usedBytes != step.usedBytes {
 			return nil, ErrChanged
@@ -204,7 +204,7 @@ func (e Export) writeRecalled(step *recallStep, data []byte) error {
 		if err := t.mayTouch(n); err != nil {
 			return nil, err
 		}
-		if err := t.mapRuns(n, batch.Runs, placed); err != nil {
+		if err := t.mapRuns(n, w); err != nil {
 			return nil, err
 		}
 		if step.usedBytes = n.usedBytes; finished {

@@ -190,7 +190,8 @@ func (e Export) StatFS(vfs.Cred) (vfs.Usage, error) {
 	return inspect(e, func() (vfs.Usage, error) {
 		s := e.store
 		total, free := s.capacity()
-		freeFiles := max(0, min(s.budget-s.metadataBytes, free/2)) / (inodeCost + nameCost)
+		_, ownFree := s.ownCapacity()
+		freeFiles := max(0, min(s.budget-s.metadataBytes, ownFree/2)) / (inodeCost + nameCost)
 		if quota := e.export.quotaBytes; quota > 0 {
 			total, free = min(total, quota), max(0, min(free, quota-e.export.usedBytes))
 		}

@@ -22,6 +22,9 @@ type Info struct {
 	Files, Extents int64
 	Checkpoints    int
 	Exports        []string
+
+	Objects int64  // that data servers hold for this store
+	Member  Member // zero unless the store is a data server's
 }
 
 // Inspect describes the store on a medium, and writes nothing.
@@ -43,10 +46,13 @@ func (s *Store) Info() Info {
 		Version: s.super.Version, Created: time.Unix(0, int64(s.super.Created)), Epoch: uint64(s.epoch),
 		SizeBytes: l.SizeBytes,
 		Files:     s.files(), Extents: s.extents, Checkpoints: len(s.seals),
+		Objects: s.objectCount, Member: s.member(),
 	}
-	info.CapacityBytes, info.FreeBytes = s.capacity()
+	info.CapacityBytes, info.FreeBytes = s.ownCapacity()
 	for _, e := range s.exports {
-		info.Exports = append(info.Exports, e.name)
+		if !e.holdsObjects() {
+			info.Exports = append(info.Exports, e.name)
+		}
 	}
 	slices.Sort(info.Exports)
 	return info
@@ -82,7 +88,7 @@ func (s *Store) Stats() Stats {
 	defer s.mu.Unlock()
 	s.zones.Reclaim(s.journal.Durable())
 	stats := s.counters
-	stats.CapacityBytes, stats.FreeBytes = s.capacity()
+	stats.CapacityBytes, stats.FreeBytes = s.ownCapacity()
 	stats.MetadataBytes, stats.Files, stats.Extents = s.metadataBytes, s.files(), s.extents
 	stats.MetadataFull = s.budget-s.metadataBytes < min(2*extentCost*vfs.MaxBatchRuns, s.budget/8) // what one write may need
 	stats.FreeZones = int64(s.zones.FreeCount())

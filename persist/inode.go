@@ -33,7 +33,8 @@ type attrs struct {
 // extent maps part of a file, whose offset is its key in a map, to part of a
 // run. It remembers the whole run, so the writer's checksum survives a cut.
 type extent struct {
-	address      int64 // of the run, on the medium
+	object       vfs.ObjectID // 0 if the run is in this store
+	address      int64        // of the run, on the medium or in the object
 	runBytes     uint32
 	sum          uint32 // of the run
 	skip, length uint32 // the part of the run that the file still uses

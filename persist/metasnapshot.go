@@ -86,13 +86,15 @@ func (s *Store) writeMetaSnapshot() error {
 		return err
 	}
 	s.writeInodes(w)
+	s.writeObjects(w)
 	w.addEncoded(tables...)
 	s.writeSessions(w)
 	if w.flush(); w.err != nil {
 		return w.err
 	}
-	// The metadata snapshot may point to data that only the sync of its record fences.
-	if err := s.journal.SyncTo(w.root.Sequence); err != nil {
+	// The metadata snapshot may point to data that only the sync of its record fences,
+	// and lacks the objects that later records have freed.
+	if err := s.journal.Sync(); err != nil {
 		return err
 	}
 	if err := s.medium.Fence(); err != nil {

@@ -16,7 +16,7 @@ func (u extentRef) end() int64 { return u.offset + int64(u.extent.length) }
 func (u extentRef) remains() iter.Seq[extentRef] {
 	return func(yield func(extentRef) bool) {
 		for offset, e := range u.inode.extents.From(u.offset) {
-			if offset >= u.end() || offset >= u.offset && e.run() == u.extent.run() && !yield(extentRef{u.inode, offset, e}) {
+			if offset >= u.end() || offset >= u.offset && e.object == 0 && e.run() == u.extent.run() && !yield(extentRef{u.inode, offset, e}) {
 				return
 			}
 		}

@@ -30,6 +30,8 @@ const (
 	opSeal
 	opUnseal
 	opClone
+	opMapObject // only as stored: in memory it is an opMap
+	opObject
 )
 
 // op is one primitive change to the state. A journal record is a list of ops
@@ -57,6 +59,7 @@ type op struct {
 	privileged   uint8 // 1 if root made the call
 	time         vfs.Time
 	digest       uint64
+	copies       []vfs.Copy
 
 	// What was prepared in steps, so that apply need not walk a tree. Recovery has neither.
 	members      *members
@@ -65,7 +68,7 @@ type op struct {
 
 // Bounds on encoded ops, for making room in the journal before a change.
 const (
-	maxMapOpBytes  = 48
+	maxMapOpBytes  = 56
 	maxRecordBytes = 8 << 10 // of a record, less its maps and its one long value
 )
 
@@ -74,9 +77,13 @@ var errMalformed = errors.New("malformed operation")
 // code encodes or decodes the op: its kind, then its fields in the order below.
 // A number is a varint, and a string is its length and then its bytes.
 func (o *op) code(c *codec) {
-	number(c, &o.kind)
+	kind := o.kind
+	if kind == opMap && o.extent.object != 0 {
+		kind = opMapObject
+	}
+	number(c, &kind)
 	number(c, &o.ino)
-	switch o.kind {
+	switch o.kind = kind; kind {
 	case opCounters: // ino is the next inode number, generation the epoch, and sequence the last seal's
 		number(c, &o.generation)
 		number(c, &o.sequence)
@@ -102,6 +109,14 @@ func (o *op) code(c *codec) {
 	case opMap:
 		number(c, &o.offset)
 		o.extent.code(c)
+	case opMapObject:
+		number(c, &o.offset)
+		o.extent.code(c)
+		number(c, &o.extent.object)
+		o.kind, c.failed = opMap, c.failed || o.extent.object == 0
+	case opObject: // ino is its ID, and end its length
+		number(c, &o.end)
+		c.copies(&o.copies)
 	case opPunch:
 		number(c, &o.offset)
 		number(c, &o.end)
@@ -218,5 +233,20 @@ func (c *codec) text(field *string) {
 		c.failed = true
 	default:
 		*field, c.bytes = string(c.bytes[:length]), c.bytes[length:]
+	}
+}
+
+func (c *codec) copies(field *[]vfs.Copy) {
+	count := uint64(len(*field))
+	if number(c, &count); count > vfs.MaxCopies {
+		c.failed = true
+		return
+	}
+	if c.decoding {
+		*field = make([]vfs.Copy, count)
+	}
+	for i := range *field {
+		number(c, &(*field)[i].Server)
+		number(c, &(*field)[i].ID)
 	}
 }

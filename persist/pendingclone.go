@@ -27,6 +27,7 @@ type pendingClone struct {
 	sources                           map[string]int64
 	zones                             *zones.Allocator
 	shares                            map[int]zones.Usage
+	objectLeaves                      []btree.Leaf[extent]
 }
 
 func newPendingClone(o op, z *zones.Allocator) *pendingClone {
@@ -92,8 +93,16 @@ func (r *pendingClone) copy(source *inode) *inode {
 
 func (r *pendingClone) countExtents(w *walk, n *inode) error {
 	for _, l := range n.extents.Leaves() {
+		inObjects := false
 		for _, it := range l.Items {
-			r.zones.Tally(r.shares, it.Value.run(), it.Value.used())
+			if it.Value.object != 0 {
+				inObjects = true
+			} else {
+				r.zones.Tally(r.shares, it.Value.run(), it.Value.used())
+			}
+		}
+		if inObjects {
+			r.objectLeaves = append(r.objectLeaves, l)
 		}
 		r.extents += int64(len(l.Items))
 		r.metadataBytes += int64(len(l.Items)) * extentCost
@@ -131,4 +140,7 @@ func (st *state) adopt(r *pendingClone, into *export) {
 		st.sources[source] += files
 	}
 	st.zones.CountShared(r.shares)
+	if len(r.objectLeaves) > 0 {
+		st.uncounted = append(st.uncounted, r.objectLeaves)
+	}
 }

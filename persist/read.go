@@ -1,6 +1,7 @@
 package persist
 
 import (
+	"errors"
 	"fmt"
 	"math"
 	"sync"
@@ -43,7 +44,7 @@ func (f File) Locate(offset int64, length, maxPieces int) (*Located, error) {
 		if err != nil {
 			return nil, err
 		}
-		if s.mapped == nil || n.isEvicted() {
+		if remote, err := s.remoteParts(n, offset, end); s.mapped == nil || n.isEvicted() || len(remote) > 0 || err != nil {
 			return nil, errNotMapped
 		}
 		l := &Located{Attr: n.stat(), store: s}
@@ -67,7 +68,7 @@ func (f File) readable(offset int64, length int) (*inode, int64, error) {
 	if offset < 0 || length < 0 {
 		return nil, 0, syscall.EINVAL
 	}
-	return n, offset + max(0, min(int64(length), n.size-offset)), nil
+	return n, offset + max(0, min(int64(length), n.size-offset)), n.checkWhole(offset, length)
 }
 
 func (s *Store) pin(pieces []Piece, n *inode, first, end int64, maxPieces int) ([]Piece, int64) {
@@ -77,7 +78,7 @@ func (s *Store) pin(pieces []Piece, n *inode, first, end int64, maxPieces int) (
 		if offset >= end {
 			break
 		}
-		if offset, e = e.within(offset, first, end); e.length == 0 {
+		if offset, e = e.within(offset, first, end); e.length == 0 || e.object != 0 {
 			continue
 		}
 		if len(pieces) == maxPieces {
@@ -104,9 +105,18 @@ func (s *Store) unpin(pieces *[]Piece) {
 
 // Read implements vfs.File. It checks the checksum of every run that it touches.
 func (f File) Read(into []byte, offset int64) (int, error) {
+	for {
+		if count, err := f.read(into, offset); !errors.Is(err, errMoved) {
+			return count, err
+		}
+	}
+}
+
+func (f File) read(into []byte, offset int64) (int, error) {
 	s := f.view.store
 	var few [34]Piece
 	var origin []byte
+	var remote []vfs.Part
 	pieces := few[:0]
 	end, err := inspect(f.view, func() (int64, error) {
 		n, end, err := f.readable(offset, len(into))
@@ -116,6 +126,9 @@ func (f File) Read(into []byte, offset int64) (int, error) {
 		case n.isEvicted():
 			origin = n.origin()
 		default:
+			if remote, err = s.remoteParts(n, offset, end); err != nil {
+				return 0, err
+			}
 			pieces, _ = s.pin(pieces, n, offset, end, math.MaxInt)
 			s.busy.Add(1)
 		}
@@ -133,6 +146,8 @@ func (f File) Read(into []byte, offset int64) (int, error) {
 		s.busy.Done()
 		if err != nil {
 			s.currentTier().Damaged(f.handle())
+		} else if len(remote) > 0 {
+			err = f.readParts(remote, into, offset)
 		}
 	}
 	if err != nil {

@@ -69,7 +69,7 @@ func (r *recovery) applyAll(encoded []byte) error {
 func (r *recovery) arrived(record []byte) bool {
 	whole, data := true, make([]byte, vfs.MaxRunBytes)
 	_ = decodeOps(record, func(o *op) error {
-		if e := o.extent; o.kind == opMap && whole && e.runBytes <= vfs.MaxRunBytes && r.medium.ReadAt(data[:e.runBytes], e.address) == nil {
+		if e := o.extent; o.kind == opMap && e.object == 0 && whole && e.runBytes <= vfs.MaxRunBytes && r.medium.ReadAt(data[:e.runBytes], e.address) == nil {
 			whole = vfs.Sum(data[:e.runBytes]) == e.sum
 		}
 		return nil

@@ -92,8 +92,8 @@ func (e *export) mayGrow(bytes int64) error {
 	return nil
 }
 
-// capacity counts as free whatever compaction could recover.
-func (s *Store) capacity() (totalBytes, freeBytes int64) {
+// ownCapacity counts as free whatever compaction could recover.
+func (s *Store) ownCapacity() (totalBytes, freeBytes int64) {
 	z := &s.zones
 	totalBytes = int64(z.Len()-s.keptZones(ordinary)-2) * z.ZoneBytes()
 	return totalBytes, max(0, totalBytes-z.LiveBytes()-2*int64(s.metaSnapshotNeeds(0)-1)*z.ZoneBytes())
@@ -138,6 +138,9 @@ func (e Export) withRoom(wantBytes int64, attempt func() (result, error)) (resul
 	}
 	if s.graceLasts() { // which keeps deleted files
 		return result{}, fmt.Errorf("%w: it has no room until its grace period ends", vfs.ErrLater)
+	}
+	if err := s.absent(short); err != nil {
+		return result{}, err
 	}
 	return s.refuse(e.request, short)
 }

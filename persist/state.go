@@ -34,6 +34,10 @@ type state struct {
 	zones    zones.Allocator
 	sequence uint64 // of the record being applied
 
+	objectTable
+	cluster   Cluster // nil on a lone server; set before the store is used
+	keepsData bool
+
 	unadopted int                    // inodes of a pending clone, which are numbered from nextIno up
 	discarded [][]btree.Leaf[extent] // for sweep
 	ending    []*session             // that have ended, and whose opens are for sweep
@@ -75,6 +79,8 @@ func newState(l layout) *state {
 		sources:  map[string]int64{},
 		zones:    zones.New(l.zoneStart(), l.ZoneBytes, l.zoneCount()),
 		nextIno:  1,
+
+		objectTable: objectTable{objects: map[vfs.ObjectID]*object{}, servers: map[vfs.ServerID]*serverSpace{}},
 	}
 }
 
@@ -107,6 +113,8 @@ func (st *state) apply(o *op) error {
 		e.name, e.rootIno = o.name, o.ino
 	case opInode:
 		err = st.applyInode(o)
+	case opObject:
+		err = st.placeObject(vfs.ObjectID(o.ino), o.end, o.copies)
 	case opSession, opEndSession, opSlot, opOpen, opClose:
 		err = st.applyToSession(o)
 	default:

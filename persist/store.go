@@ -23,6 +23,8 @@ type Options struct {
 	// MetadataBytes bounds the heap that inodes, names and extents take. Past
 	// it, whatever would add to them gets ENOSPC. Zero means 4 GiB.
 	MetadataBytes int64
+	// Accept, if set, sees the store before anything is written to it. Its error ends Open.
+	Accept func(Info) error
 }
 
 // Store is an open store.
@@ -76,6 +78,11 @@ func Open(m medium.Medium, options Options) (*Store, error) {
 	}
 	s := newStore(r, options)
 	s.pacer.metaSnapshotTook = time.Since(began)
+	if options.Accept != nil {
+		if err := options.Accept(s.Info()); err != nil {
+			return nil, err
+		}
+	}
 	if err := s.resume(r); err != nil {
 		s.quiesce()
 		return nil, err
@@ -109,7 +116,7 @@ func (s *Store) resume(r *recovery) error {
 		return err
 	}
 	_, err := s.mutate(Request{}, 0, func(t *txn) (*inode, error) {
-		t.emit(&op{kind: opCounters, ino: t.nextIno, generation: t.epoch + 1, sequence: t.lastSeal})
+		t.beginEpoch()
 		return nil, nil
 	})
 	if err != nil || s.graceLasts() {

@@ -34,31 +34,45 @@ func bytesOf(leaves []btree.Leaf[extent]) (bytes int64) {
 }
 
 // unswept counts what changes have left for sweep to do.
-func (st *state) unswept() int { return len(st.discarded) + len(st.ending) }
+func (st *state) unswept() int {
+	return len(st.discarded) + len(st.ending) + len(st.uncounted) + len(st.unused)
+}
 
 // sweep finishes, in steps, what applied ops have left of their work. Several
 // may sweep at once, and each returns only when nothing is left.
 func (st *state) sweep(w *walk) {
 	for st.unswept() > 0 {
-		if len(st.ending) > 0 {
+		switch {
+		case len(st.ending) > 0:
 			st.closeOpens(w, st.ending[0])
-		} else {
+		case len(st.uncounted) > 0:
+			w.pause(st.countClonedLeaf())
+		case len(st.discarded) > 0:
 			w.pause(st.freeLeaf())
+		default:
+			st.dropUnused()
+			w.pause(1)
 		}
 	}
 }
 
 // freeLeaf frees some discarded extents, and returns how many.
 func (st *state) freeLeaf() int {
-	last := len(st.discarded) - 1
-	leaves := st.discarded[last]
-	if st.discarded[last] = leaves[1:]; len(leaves) == 1 {
-		st.discarded[last], st.discarded = nil, st.discarded[:last]
-	}
-	for _, it := range leaves[0].Items {
+	leaf := popLeaf(&st.discarded)
+	for _, it := range leaf.Items {
 		st.countSpace(it.Value, -1, false)
 	}
-	return len(leaves[0].Items)
+	return len(leaf.Items)
+}
+
+// popLeaf takes a leaf from lists of them, none of which is empty.
+func popLeaf(lists *[][]btree.Leaf[extent]) btree.Leaf[extent] {
+	last := len(*lists) - 1
+	leaves := (*lists)[last]
+	if (*lists)[last] = leaves[1:]; len(leaves) == 1 {
+		(*lists)[last], *lists = nil, (*lists)[:last]
+	}
+	return leaves[0]
 }
 
 func (st *state) closeOpens(w *walk, ended *session) {

@@ -35,6 +35,8 @@ type Request struct {
 	// Impatient makes a change get vfs.ErrLater rather than wait long for the
 	// seal or clone of a tree that it lies in. A session's requests always are.
 	Impatient bool
+	// Keep has a name server hold a write itself, if it keeps data and has room.
+	Keep bool
 	// Observe is told of each file that the call changed. It runs under the
 	// store's lock.
 	Observe func(before, after vfs.Attr)

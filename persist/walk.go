@@ -5,9 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"iter"
 	"strings"
 	"sync"
 	"syscall"
+
+	"github.com/crfs/crfs/internal/store/btree"
 )
 
 // defaultStepItems is how many inodes, names or extents long work deals with in
@@ -138,4 +141,23 @@ func (s *Store) scanInodes(visit func(*inode), collect func(last bool), digest f
 	collect(true)
 	s.mu.Unlock()
 	digest()
+}
+
+// scanExtents visits, without the lock, the extents of every file that lasts the whole scan.
+func (s *Store) scanExtents(visit func(n *inode, extents iter.Seq2[int64, extent])) {
+	type file struct {
+		inode   *inode
+		extents btree.Map[extent]
+	}
+	var batch []file
+	s.scanInodes(func(n *inode) {
+		if n.usedBytes > 0 {
+			batch = append(batch, file{n, n.extents.Clone()})
+		}
+	}, func(bool) {}, func() {
+		for i := range batch {
+			visit(batch[i].inode, batch[i].extents.All())
+		}
+		batch = batch[:0]
+	})
 }

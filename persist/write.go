@@ -17,31 +17,48 @@ import (
 // Write implements vfs.File. Unless the request is unstable, the bytes are
 // durable when it returns.
 func (f File) Write(batch vfs.Batch) (vfs.Attr, error) {
-	res, err := f.view.write(batch, func(t *txn, placed []Range) (*inode, error) { return f.mapWrite(t, batch.Runs, placed) })
+	res, err := f.view.write(batch, f.mapWrite)
 	return res.attr, err
 }
 
-// write puts a batch on the medium, and then has record point to it. If there
-// is no room, record is not called.
-func (e Export) write(batch vfs.Batch, record func(t *txn, placed []Range) (*inode, error)) (result, error) {
+// written is runs whose bytes lie back to back: in ranges of the medium, or in an object.
+type written struct {
+	runs   []vfs.Run
+	placed []Range
+	object Object
+}
+
+// recorder makes the change that points to written bytes.
+type recorder func(*txn, written) (*inode, error)
+
+// write stores a batch, and then has record point to it. If there is no room,
+// record is not called.
+func (e Export) write(batch vfs.Batch, record recorder) (result, error) {
 	if err := batch.Verify(); err != nil {
 		return result{}, err
 	}
-	s := e.store
 	return e.withRoom(int64(len(batch.Data)), func() (result, error) {
-		var few [4]Range
-		placed, err := s.allocate(batch, few[:0])
-		if err != nil { // a resent request still gets its original reply
-			return s.mutate(e.request, 0, func(*txn) (*inode, error) { return nil, err })
+		if e.store.spreads(batch.Runs) {
+			return e.spread(batch, record)
 		}
-		defer s.releaseAndLeave(placed...)
-		if err := s.writePlaced(batch.Data, placed); err != nil {
-			return result{}, err
-		}
-		return e.publish(len(batch.Runs), func(t *txn) (*inode, error) {
-			t.placed = append(t.placed[:0], placed...) // so that few stays on the stack
-			return record(t, t.placed)
-		})
+		return e.writeHere(batch, record)
+	})
+}
+
+func (e Export) writeHere(batch vfs.Batch, record recorder) (result, error) {
+	s := e.store
+	var few [4]Range
+	placed, err := s.allocate(batch, few[:0])
+	if err != nil { // a resent request still gets its original reply
+		return s.mutate(e.request, 0, func(*txn) (*inode, error) { return nil, err })
+	}
+	defer s.releaseAndLeave(placed...)
+	if err := s.writePlaced(batch.Data, placed); err != nil {
+		return result{}, err
+	}
+	return e.publish(len(batch.Runs), func(t *txn) (*inode, error) {
+		t.placed = append(t.placed[:0], placed...) // so that few stays on the stack
+		return record(t, written{runs: batch.Runs, placed: t.placed})
 	})
 }
 
@@ -127,16 +144,16 @@ func (s *Store) release(held []Range) {
 	}
 }
 
-// mapWrite maps runs whose bytes lie back to back in the placed ranges.
-func (f File) mapWrite(t *txn, runs []vfs.Run, placed []Range) (*inode, error) {
+// mapWrite is the recorder of a write to the file.
+func (f File) mapWrite(t *txn, w written) (*inode, error) {
 	n, err := f.inode(vfs.Write)
-	if err != nil || len(runs) == 0 {
+	if err != nil || len(w.runs) == 0 {
 		return n, err
 	}
-	if err := t.requireResident(n); err != nil {
+	if err := cmp.Or(n.checkUnwritten(w.runs[0].Offset), t.requireResident(n)); err != nil {
 		return nil, err
 	}
-	if err := t.mapRuns(n, runs, placed); err != nil {
+	if err := t.mapRuns(n, w); err != nil {
 		return nil, err
 	}
 	a := t.written(n, f.open.privileged)
@@ -144,7 +161,7 @@ func (f File) mapWrite(t *txn, runs []vfs.Run, placed []Range) (*inode, error) {
 		f.open.setWriteTime(&a, made, t.now)
 	}
 	f.open.wroteCtime = a.ctime
-	for _, run := range runs {
+	for _, run := range w.runs {
 		a.size = max(a.size, run.End())
 		t.counters.WrittenBytes += uint64(run.Length)
 	}
@@ -173,7 +190,8 @@ func (o *open) setWriteTime(a *attrs, made, now vfs.Time) {
 // mapGrowthBytes allows for each run to land within an extent, and make three of one.
 func mapGrowthBytes(runs []vfs.Run) int64 { return 2 * extentCost * int64(len(runs)) }
 
-func (t *txn) mapRuns(n *inode, runs []vfs.Run, placed []Range) error {
+func (t *txn) mapRuns(n *inode, w written) error {
+	runs, placed := w.runs, w.placed
 	var growthBytes int64
 	if n.export.quotaBytes > 0 {
 		for _, run := range runs {
@@ -182,6 +200,9 @@ func (t *txn) mapRuns(n *inode, runs []vfs.Run, placed []Range) error {
 	}
 	if err := cmp.Or(n.export.mayGrow(growthBytes), t.mayGrow(ordinary, mapGrowthBytes(runs))); err != nil {
 		return err
+	}
+	if w.object.Copies != nil {
+		return t.mapObject(n, w)
 	}
 	o := op{kind: opMap, ino: n.ino}
 	var rest Range
@@ -273,6 +294,9 @@ func (f File) Commit(space *Space, offset int, runs []vfs.Run, flushed bool) (vf
 	if invalid != nil {
 		return vfs.Attr{}, invalid
 	}
+	if !f.view.keeps(runs) {
+		return f.Write(vfs.Batch{Runs: runs, Data: space.Bytes()[offset:][:length]})
+	}
 	if !flushed || !s.medium.Info().Persistent {
 		if err := s.medium.WriteBack(placed[0].Offset, placed[0].Length); err != nil {
 			return vfs.Attr{}, s.journal.Fail(err)
@@ -280,7 +304,7 @@ func (f File) Commit(space *Space, offset int, runs []vfs.Run, flushed bool) (vf
 	}
 	res, err := f.view.withRoom(int64(length), func() (result, error) {
 		return f.view.publish(len(runs), func(t *txn) (*inode, error) {
-			n, err := f.mapWrite(t, runs, placed[:])
+			n, err := f.mapWrite(t, written{runs: runs, placed: placed[:]})
 			if err == nil {
 				t.counters.PlacedBytes += uint64(length)
 			}

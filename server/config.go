@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/crfs/crfs/internal/store/datapath"
 	"github.com/crfs/crfs/internal/vfs"
 )
 
@@ -34,6 +35,7 @@ type Config struct {
 	ReadAfterWriteIsDurable bool
 	Limits                  Limits
 	Drain                   Drain
+	Cluster                 Cluster
 	// Mirror, if set, describes the mirror's status to clients that ask.
 	Mirror func() string
 	Logger *slog.Logger
@@ -65,6 +67,15 @@ type Limits struct {
 	LeaseBytes int64 // 256 MiB, and at most an eighth of the store
 }
 
+// DataPath returns the settings that concern transfers, which a data server has too.
+func (c Config) DataPath() datapath.Config {
+	c = c.withDefaults()
+	return datapath.Config{
+		Lease: c.Lease, MaxLeases: c.Limits.Leases, MaxLeaseBytes: c.Limits.LeaseBytes,
+		ReadAfterWriteIsDurable: c.ReadAfterWriteIsDurable, Log: c.Logger,
+	}
+}
+
 func (c Config) withDefaults() Config {
 	if len(c.Exports) == 0 {
 		c.Exports = []Export{{}}
@@ -89,6 +100,9 @@ func (c Config) Check() error {
 		return errors.New("the lease and the grace period cannot be negative")
 	}
 	if _, err := c.Drain.open(); err != nil {
+		return err
+	}
+	if err := c.Cluster.check(); err != nil {
 		return err
 	}
 	if l := c.Limits; min(l.Sessions, l.Opens, l.Locks, l.Leases) < 0 || l.LeaseBytes < 0 {

@@ -7,6 +7,8 @@ import (
 	"github.com/crfs/crfs/internal/rpc/crfsproto"
 	"github.com/crfs/crfs/internal/rpc/nfs3"
 	"github.com/crfs/crfs/internal/rpc/oncrpc"
+	"github.com/crfs/crfs/internal/store/cluster"
+	"github.com/crfs/crfs/internal/store/datapath"
 )
 
 // conn is one connection, which may carry calls to every program.
@@ -18,7 +20,23 @@ type conn struct {
 	handshake atomic.Pointer[handshake] // between HELLO and ATTACH
 	session   atomic.Pointer[session]   // after ATTACH
 	features  atomic.Uint64             // crfsproto.Features, as agreed in ATTACH
-	leases    placementTable
+	trusted   atomic.Bool               // a data server, which no export need admit
+
+	data    *datapath.Conn
+	cluster *cluster.Conn // nil on a lone server
+}
+
+func (c *conn) has(feature crfsproto.Features) bool {
+	return crfsproto.Features(c.features.Load()).Has(feature)
+}
+
+// trust lets a peer stay that has proved the cluster key.
+func (c *conn) trust() {
+	if c.dropTimer != nil && !c.trusted.Swap(true) {
+		c.dropTimer.Stop()
+		c.peer.Account.Trust()
+		c.server.unauthorized.Add(-1)
+	}
 }
 
 // program is one version of one ONC RPC program.
@@ -32,12 +50,20 @@ type program struct {
 
 var programs = []program{
 	{crfsproto.Program, crfsproto.Version, crfsproto.PayloadAt, (*conn).serveCRFS},
+	{crfsproto.ClusterProgram, crfsproto.Version, nil, (*conn).serveCluster},
 	{nfs3.Program, nfs3.Version, nfs3.ArgsPayloadAt, (*conn).serveNFS},
 	{nfs3.MountProgram, nfs3.Version, nil, (*conn).serveMount},
 }
 
 func (c *conn) serveNFS(req *oncrpc.Request) error   { return c.server.nfs.Serve(&c.peer, req) }
 func (c *conn) serveMount(req *oncrpc.Request) error { return c.server.nfs.ServeMount(&c.peer, req) }
+
+func (c *conn) serveCluster(req *oncrpc.Request) error {
+	if c.cluster == nil {
+		return req.Refuse(oncrpc.Refusal{Code: oncrpc.ProgramUnavailable})
+	}
+	return c.cluster.Serve(req)
+}
 
 func (c *conn) PayloadAt(proc oncrpc.Procedure, prefix []byte) (int, bool) {
 	for _, p := range programs {
@@ -71,9 +97,8 @@ func (c *conn) dispatch(req *oncrpc.Request) error {
 
 func (c *conn) Close() {
 	c.server.connected.Delete(c)
-	c.releaseAllLeases()
-	c.leases.expiring.Wait()
-	if c.dropTimer != nil {
+	c.data.Close()
+	if c.dropTimer != nil && !c.trusted.Load() {
 		c.dropTimer.Stop()
 		c.server.unauthorized.Add(-1)
 	}

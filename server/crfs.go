@@ -1,13 +1,12 @@
 package server
 
 import (
-	"errors"
-	"fmt"
 	"syscall"
 
 	"github.com/crfs/crfs/internal/rpc/crfsproto"
 	"github.com/crfs/crfs/internal/rpc/oncrpc"
 	"github.com/crfs/crfs/internal/rpc/xdr"
+	"github.com/crfs/crfs/internal/store/datapath"
 	"github.com/crfs/crfs/internal/vfs"
 	"github.com/crfs/crfs/persist"
 )
@@ -42,17 +41,22 @@ var crfsProcedures = map[crfsproto.Proc]crfsProcedure{
 	crfsproto.ProcOpen:     procedure(holds, (*crfsCall).open),
 	crfsproto.ProcClose:    procedure(holds, (*crfsCall).close),
 	crfsproto.ProcRead:     procedure(reads, (*crfsCall).read),
-	crfsproto.ProcWrite:    procedure(writes, (*crfsCall).write),
+	crfsproto.ProcWrite:    procedure(writes, (*crfsCall).Write),
 	crfsproto.ProcTruncate: procedure(writes, (*crfsCall).truncate),
 	crfsproto.ProcAllocate: procedure(writes, (*crfsCall).allocate),
 	crfsproto.ProcFind:     procedure(reads, (*crfsCall).find),
 	crfsproto.ProcSetLock:  procedure(holds, (*crfsCall).setLock),
 	crfsproto.ProcTestLock: procedure(reads, (*crfsCall).testLock),
 
-	crfsproto.ProcLease:   procedure(writes, (*crfsCall).lease),
-	crfsproto.ProcPublish: procedure(writes, (*crfsCall).publish),
-	crfsproto.ProcLocate:  procedure(reads, (*crfsCall).locate),
-	crfsproto.ProcRelease: procedure(reads, (*crfsCall).release),
+	crfsproto.ProcLease:   procedure(writes, (*crfsCall).Lease),
+	crfsproto.ProcPublish: procedure(writes, (*crfsCall).Publish),
+	crfsproto.ProcLocate:  procedure(reads, (*crfsCall).Locate),
+	crfsproto.ProcRelease: procedure(reads, (*crfsCall).Release),
+
+	crfsproto.ProcPlace:         procedure(reads, (*crfsCall).place),
+	crfsproto.ProcAddress:       procedure(reads, (*crfsCall).address),
+	crfsproto.ProcPublishObject: procedure(writes, (*crfsCall).publishObject),
+	crfsproto.ProcMap:           procedure(reads, (*crfsCall).mapRange),
 
 	crfsproto.ProcCheckpointQuery:  procedure(reads, (*crfsCall).checkpointQuery),
 	crfsproto.ProcCheckpointChange: procedure(writes, (*crfsCall).checkpoint),
@@ -71,32 +75,19 @@ const (
 
 type crfsProcedure struct {
 	effect effect
-	run    func(call *crfsCall, args *xdr.Codec) (xdr.Message, error)
+	run    datapath.Handler[*crfsCall]
 }
 
-// procedure joins a handler to the decoding of its arguments. The results that
-// a handler returns are ignored if it also returns an error, and may be nil.
 func procedure[A any, Args interface {
 	*A
 	xdr.Message
 }](effect effect, handle func(*crfsCall, Args) (xdr.Message, error)) crfsProcedure {
-	return crfsProcedure{effect, func(call *crfsCall, encoded *xdr.Codec) (xdr.Message, error) {
-		args := Args(new(A))
-		if args.Code(encoded); encoded.Err() != nil {
-			return nil, errGarbage
-		}
-		return handle(call, args)
-	}}
+	return crfsProcedure{effect, datapath.Decoded(handle)}
 }
-
-var (
-	errGarbage = errors.New("the arguments cannot be decoded")
-	// errCallEnded wraps a failure of the transport, after which no reply can be sent.
-	errCallEnded = errors.New("the call has ended")
-)
 
 // crfsCall is a call being served.
 type crfsCall struct {
+	datapath.Call
 	server   *Server
 	conn     *conn
 	req      *oncrpc.Request
@@ -104,9 +95,6 @@ type crfsCall struct {
 	session  *session // nil while the procedure greets
 	who      vfs.Cred // after the export's rules
 	sequence uint64   // as the store knows it
-
-	payload []byte           // of the reply
-	pinned  *persist.Located // holds payload in place until it is sent
 }
 
 func (c *conn) serveCRFS(req *oncrpc.Request) error {
@@ -119,17 +107,14 @@ func (c *conn) serveCRFS(req *oncrpc.Request) error {
 		return req.Refuse(oncrpc.Refusal{Code: oncrpc.ProcedureUnavailable})
 	}
 	call := &crfsCall{server: c.server, conn: c, req: req}
-	err := call.answer(call.run(proc))
-	if call.pinned != nil {
-		call.pinned.Release()
-	}
-	return err
+	call.Call = c.data.Call(req, call)
+	return call.Answer(call.run(proc))
 }
 
 func (call *crfsCall) run(proc crfsProcedure) (results xdr.Message, err error) {
 	args := xdr.Decoder(call.req.Args)
 	if call.header.Code(args); args.Err() != nil {
-		return nil, errGarbage
+		return nil, datapath.ErrGarbage
 	}
 	if proc.effect == greets {
 		return proc.run(call, args)
@@ -145,7 +130,7 @@ func (call *crfsCall) run(proc crfsProcedure) (results xdr.Message, err error) {
 		se.gate.RLock()
 		defer se.gate.RUnlock()
 	}
-	call.session = se
+	call.session, call.Working = se, &se.working
 	call.sequence = storedSequence(crfsproto.Proc(call.req.Number), proc.effect, call.header.Sequence)
 	if err := call.check(proc.effect); err != nil {
 		return nil, err
@@ -167,39 +152,6 @@ func (call *crfsCall) check(effect effect) error {
 		return vfs.Errorf(syscall.EPROTO, "the session has nothing to reclaim")
 	case effect == writes && se.export.ReadOnly:
 		return syscall.EROFS
-	}
-	return nil
-}
-
-func (call *crfsCall) answer(results xdr.Message, err error) error {
-	switch {
-	case errors.Is(err, errCallEnded):
-		return err
-	case errors.Is(err, errGarbage):
-		return call.req.Refuse(oncrpc.Refusal{Code: oncrpc.GarbageArgs})
-	case errors.Is(err, persist.ErrClosed):
-		// The server is stopping. The client will ask its successor.
-		call.conn.peer.Disconnect()
-		return call.req.Refuse(oncrpc.Refusal{Code: oncrpc.SystemError})
-	}
-	reply := xdr.Encoder(make([]byte, 0, 256))
-	(&crfsproto.Verdict{Err: err}).Code(reply)
-	if err != nil {
-		return call.req.Reply(reply.Bytes(), nil)
-	}
-	if results != nil {
-		results.Code(reply)
-	}
-	return call.req.Reply(reply.Bytes(), call.payload)
-}
-
-// transfer runs a step that waits on the client, and so proves nothing about
-// whether it lives.
-func (call *crfsCall) transfer(step func() error) error {
-	call.session.working.Add(-1)
-	defer call.session.working.Add(1)
-	if err := step(); err != nil {
-		return fmt.Errorf("%w: %w", errCallEnded, err)
 	}
 	return nil
 }

@@ -61,8 +61,11 @@ func (call *crfsCall) attach(args *crfsproto.Attach) (xdr.Message, error) {
 	if err != nil {
 		return nil, call.recordRefusal(err)
 	}
-	flushes, preferred := c.placement()
+	flushes, preferred := c.data.Placement()
 	features := args.Offered & crfsproto.KnownFeatures
+	if s.cluster == nil {
+		features &^= crfsproto.Objects
+	}
 	c.features.Store(uint64(features))
 	return &crfsproto.Attached{
 		Proof:        g.prove(crfsproto.ServerRole),
@@ -70,7 +73,7 @@ func (call *crfsCall) attach(args *crfsproto.Attach) (xdr.Message, error) {
 		LeaseMillis:  uint32(min(s.config.Lease.Milliseconds(), math.MaxUint32)),
 		MustReclaim:  se.reclaiming.Load(),
 		ReadOnly:     g.export.ReadOnly,
-		Survives:     s.store.Medium().Info().Survives,
+		Survives:     s.survives(),
 		Flushes:      flushes,
 		PreferDirect: preferred,
 		Features:     features,
@@ -126,7 +129,7 @@ func (call *crfsCall) detach(*xdr.Void) (xdr.Message, error) {
 	if call.session.ended.Swap(true) {
 		return nil, vfs.ErrSessionLost
 	}
-	call.conn.releaseAllLeases()
+	call.conn.data.ReleaseAll()
 	return nil, call.server.endSession(call.session)
 }
 
@@ -149,7 +152,7 @@ func (call *crfsCall) status(*xdr.Void) (xdr.Message, error) {
 		status.Mirror = s.config.Mirror()
 	}
 	// An older client has left no room for it.
-	if problem := s.Health(); problem != nil && crfsproto.Features(call.conn.features.Load()).Has(crfsproto.StatusProblem) {
+	if problem := s.Health(); problem != nil && call.conn.has(crfsproto.StatusProblem) {
 		status.Problem = problem.Error()
 	}
 	return status, err

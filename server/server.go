@@ -11,6 +11,8 @@
 // server then holds a grace period, in which clients reclaim what they had and
 // no new lock is given out.
 //
+// With a cluster key it is a name server, whose files' data may be on data servers.
+//
 // No call waits for another client. A lock that is taken, or a store that is
 // making room, is answered at once, and the client tries again.
 package server
@@ -29,6 +31,8 @@ import (
 
 	"github.com/crfs/crfs/internal/rpc/oncrpc"
 	"github.com/crfs/crfs/internal/store/checkpoint"
+	"github.com/crfs/crfs/internal/store/cluster"
+	"github.com/crfs/crfs/internal/store/datapath"
 	"github.com/crfs/crfs/internal/vfs"
 	"github.com/crfs/crfs/internal/vfs/locks"
 	"github.com/crfs/crfs/persist"
@@ -56,10 +60,11 @@ type Server struct {
 	started time.Time
 
 	checkpoints *checkpoint.Service
+	cluster     *cluster.Cluster // nil on a lone server
 
 	sessions     sessionTable
 	locks        *locks.Table[vfs.Handle]
-	leases       placementBudget
+	data         *datapath.Service
 	connected    sync.Map // of *conn
 	unauthorized atomic.Int32
 	counters     counters
@@ -75,7 +80,7 @@ var _ oncrpc.Service = (*Server)(nil)
 // New returns a server for store, which stays the caller's to close. If the
 // store remembers any sessions, the grace period starts now.
 func New(store *persist.Store, config Config) (*Server, error) {
-	if err := config.Check(); err != nil {
+	if err := cmp.Or(config.Check(), config.Accept(store.Info())); err != nil {
 		return nil, err
 	}
 	config = config.withDefaults()
@@ -83,8 +88,7 @@ func New(store *persist.Store, config Config) (*Server, error) {
 	s.refusals.First, s.refusals.Interval = refusalsLogged, 10*time.Second
 	store.LimitOpens(sessionShare(config.Limits.Opens), config.Limits.Opens)
 	s.locks = locks.New[vfs.Handle](locks.Limits{Total: config.Limits.Locks, PerClient: sessionShare(config.Limits.Locks)})
-	s.leases.maxCount = config.Limits.Leases
-	s.leases.maxBytes = min(config.Limits.LeaseBytes, store.Info().CapacityBytes/8)
+	s.data = datapath.New(store, config.DataPath())
 	for _, rules := range config.Exports {
 		tree, err := store.Export(rules.Name)
 		if err != nil {
@@ -93,13 +97,21 @@ func New(store *persist.Store, config Config) (*Server, error) {
 		tree.SetQuota(rules.QuotaBytes)
 		s.exports = append(s.exports, &access.Export{Rules: access.Rules(rules), FS: tree})
 	}
+	if len(config.Cluster.Key) > 0 {
+		var err error
+		s.cluster, err = cluster.New(store, cluster.Config{Key: config.Cluster.Key, KeepsData: !config.Cluster.NoData, Lease: config.Lease, Log: s.log})
+		if err != nil {
+			return nil, fmt.Errorf("set up the cluster: %w", err)
+		}
+	}
 	if err := s.restoreSessions(); err != nil {
 		return nil, err
 	}
 	if err := s.startCheckpoints(); err != nil {
 		return nil, err
 	}
-	s.nfs = nfs.New(nfs.Config{Store: store, Exports: s.exports, Checkpoints: s.checkpoints, InPlace: s.inPlace, Log: s.log, Refusals: &s.refusals})
+	s.nfs = nfs.New(nfs.Config{Store: store, Exports: s.exports, Checkpoints: s.checkpoints, InPlace: s.data.InPlace, Log: s.log, Refusals: &s.refusals})
+	s.cluster.Start()
 	s.background.Go(s.watchSessions)
 	return s, nil
 }
@@ -109,15 +121,17 @@ func New(store *persist.Store, config Config) (*Server, error) {
 func (s *Server) Close() error {
 	s.stopOnce.Do(func() { close(s.stop) })
 	s.background.Wait()
+	s.cluster.Close()
 	s.checkpoints.Close()
 	return nil
 }
 
 // Health returns why the server cannot take writes, or nil: its medium has
-// failed, writers wait for a drain that fails, or its metadata budget is spent.
+// failed, calls wait for a drain that fails or a data server that is away, or
+// its metadata budget is spent.
 // It is cheap enough to call for every request.
 func (s *Server) Health() error {
-	if err := cmp.Or(s.store.Err(), s.checkpoints.Health()); err != nil {
+	if err := cmp.Or(s.store.Err(), s.checkpoints.Health(), s.cluster.Health()); err != nil {
 		return err
 	}
 	if s.store.Stats().MetadataFull {
@@ -128,7 +142,8 @@ func (s *Server) Health() error {
 
 // Admit takes a connection from a listener.
 func (s *Server) Admit(peer oncrpc.Peer) (oncrpc.Handler, error) {
-	c := &conn{server: s, peer: peer}
+	c := &conn{server: s, peer: peer, data: s.data.Conn(peer)}
+	c.cluster = s.cluster.Conn(c.data, c.trust)
 	if !slices.ContainsFunc(s.exports, func(e *access.Export) bool { return e.Admits(peer) }) {
 		s.counters.refusals.Add(1)
 		if s.unauthorized.Add(1) > maxUnauthorized {

@@ -163,6 +163,7 @@ func (s *Server) endSession(se *session) error {
 	// their holder back.
 	err := s.store.EndSession(se.id, vfs.Incomplete)
 	s.locks.ReleaseClient(uint64(se.id))
+	s.cluster.EndSession(uint64(se.id))
 	s.doneReclaiming(se)
 	s.sessions.mu.Lock()
 	defer s.sessions.mu.Unlock()

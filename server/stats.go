@@ -1,13 +1,11 @@
 package server
 
 import (
-	"errors"
-	"github.com/crfs/crfs/server/internal/nfs"
 	"sync/atomic"
 
-	"github.com/crfs/crfs/internal/rpc/crfsproto"
 	"github.com/crfs/crfs/internal/store/checkpoint"
-	"github.com/crfs/crfs/internal/vfs"
+	"github.com/crfs/crfs/internal/store/cluster"
+	"github.com/crfs/crfs/server/internal/nfs"
 )
 
 // Stats describes a server's work.
@@ -40,6 +38,7 @@ type Stats struct {
 
 	NFS         NFSStats         `json:"nfs"`
 	Checkpoints checkpoint.Stats `json:"checkpoints"`
+	Cluster     cluster.Stats    `json:"cluster"`
 }
 
 // NFSStats counts the work done for stock NFS clients.
@@ -48,64 +47,41 @@ type NFSStats nfs.Stats
 type counters struct {
 	connections atomic.Int64
 
-	calls, refusals, sessionsExpired, leasesRefused, badChecksums atomic.Uint64
-	stagedWriteBytes, inPlaceWriteBytes, directWriteBytes         atomic.Uint64
-	stagedReadBytes, inPlaceReadBytes, directReadBytes            atomic.Uint64
-	nativeFlushes, readFlushes, requestedFlushes                  atomic.Uint64
-}
-
-// wrote counts the outcome of a write by the given path.
-func (c *counters) wrote(path *atomic.Uint64, sizeBytes int, err error) {
-	if err == nil {
-		path.Add(uint64(sizeBytes))
-	} else if errors.Is(err, vfs.ErrChecksum) {
-		c.badChecksums.Add(1)
-	}
-}
-
-func (c *counters) flushesBy(way crfsproto.Flush) *atomic.Uint64 {
-	switch way {
-	case crfsproto.FlushNative:
-		return &c.nativeFlushes
-	case crfsproto.FlushByRead:
-		return &c.readFlushes
-	default:
-		return &c.requestedFlushes
-	}
+	calls, refusals, sessionsExpired atomic.Uint64
 }
 
 // Stats returns the server's counters.
 func (s *Server) Stats() Stats {
-	c := &s.counters
-	leases, leasedBytes := s.leases.used()
+	c, data := &s.counters, s.data.Stats()
 	return Stats{
-		Survives:    s.store.Medium().Info().Survives,
+		Survives:    s.survives(),
 		InGrace:     s.sessions.inGrace.Load(),
 		Connections: c.connections.Load(),
 		Sessions:    s.sessions.count(),
 		Opens:       int64(s.store.SessionOpens()),
 		Locks:       s.locks.Len(),
-		Leases:      leases,
-		LeasedBytes: leasedBytes,
+		Leases:      data.Leases,
+		LeasedBytes: data.LeasedBytes,
 
 		Calls:           c.calls.Load(),
 		Refusals:        c.refusals.Load(),
 		SessionsExpired: c.sessionsExpired.Load(),
-		LeasesRefused:   c.leasesRefused.Load(),
-		BadChecksums:    c.badChecksums.Load(),
+		LeasesRefused:   data.LeasesRefused,
+		BadChecksums:    data.BadChecksums,
 
-		StagedWriteBytes:  c.stagedWriteBytes.Load(),
-		InPlaceWriteBytes: c.inPlaceWriteBytes.Load(),
-		DirectWriteBytes:  c.directWriteBytes.Load(),
-		StagedReadBytes:   c.stagedReadBytes.Load(),
-		InPlaceReadBytes:  c.inPlaceReadBytes.Load(),
-		DirectReadBytes:   c.directReadBytes.Load(),
+		StagedWriteBytes:  data.StagedWriteBytes,
+		InPlaceWriteBytes: data.InPlaceWriteBytes,
+		DirectWriteBytes:  data.DirectWriteBytes,
+		StagedReadBytes:   data.StagedReadBytes,
+		InPlaceReadBytes:  data.InPlaceReadBytes,
+		DirectReadBytes:   data.DirectReadBytes,
 
-		NativeFlushes:    c.nativeFlushes.Load(),
-		ReadFlushes:      c.readFlushes.Load(),
-		RequestedFlushes: c.requestedFlushes.Load(),
+		NativeFlushes:    data.NativeFlushes,
+		ReadFlushes:      data.ReadFlushes,
+		RequestedFlushes: data.RequestedFlushes,
 
 		NFS:         NFSStats(s.nfs.Stats()),
 		Checkpoints: s.checkpoints.Stats(),
+		Cluster:     s.cluster.Stats(),
 	}
 }

@@ -28,6 +28,7 @@ Flags override the configuration file.
 Examples:
   crfsd serve --store /nvme/ckpt.store --size 200G
   crfsd serve --store /dev/dax0.0 --listen rdma://:20049 --listen tcp://:2049 --allow 10.0.0.0/24
+  crfsd serve --store /nvme/data.store --size 3T --listen tcp://:2050 --join tcp://ckpt1 --cluster-key-file /etc/crfs/cluster.key
   crfsd serve --config /etc/crfs/crfsd.toml`,
 		Flags: append([]cli.Flag{
 			&cli.StringFlag{Name: "config", Usage: "read settings from the TOML `FILE`"},
@@ -49,6 +50,12 @@ Examples:
 			&cli.StringFlag{Name: "mirror", Usage: "keep a second copy on the server at `URL`, which is given this one's URL in turn"},
 			&cli.StringFlag{Name: "etcd", Usage: "fail over by itself, through the etcd at `ENDPOINTS` (separated by commas)"},
 			&cli.DurationFlag{Name: "failover-timeout", DefaultText: "5s", Usage: "give up the other server after this `DURATION` of silence"},
+			&cli.StringFlag{Name: "cluster-key-file", Usage: "be part of the cluster whose key is in `FILE`: its name server, or with --join a data server"},
+			&cli.BoolFlag{Name: "no-data", Usage: "keep all but small files off this name server"},
+			&cli.StringFlag{Name: "join", Usage: "be a data server of the name server at `URLS` (separated by commas)"},
+			&cli.StringFlag{Name: "advertise", DefaultText: "those of --listen, with this host's name", Usage: "have others reach this data server at `URLS` (separated by commas)"},
+			&cli.StringFlag{Name: "failure-domain", DefaultText: "this host's name", Usage: "say that this data server fails together with others in `NAME`"},
+			&cli.BoolFlag{Name: "accept-older-name-server", Usage: "join a name server whose store has gone back in time, and delete the objects that it has forgotten"},
 			&cli.StringFlag{Name: "metrics", Usage: "serve /metrics, /healthz and /debug/pprof on `HOST:PORT`"},
 			&cli.BoolFlag{Name: "no-rpcbind", Usage: "do not register with this host's rpcbind"},
 			&cli.BoolFlag{Name: "dry-run", Usage: "check the settings, print them as JSON, and serve nothing"},
@@ -84,7 +91,7 @@ func runServe(c *cli.Context) error {
 		// while, which on a small machine would leave none for the network.
 		runtime.GOMAXPROCS(runtime.GOMAXPROCS(0) + 4)
 	}
-	d, err := daemon.Start(config, logger)
+	d, err := daemon.Start(ctx, config, logger)
 	if err != nil {
 		return err
 	}
@@ -101,7 +108,7 @@ func runServe(c *cli.Context) error {
 	}
 	select {
 	case <-ctx.Done():
-	case <-d.Failed():
+	case <-d.Done():
 	}
 	stop() // a second signal ends the process at once, which loses nothing
 	logger.Info("stopping")
@@ -119,6 +126,7 @@ func serveConfig(c *cli.Context) (config daemon.Config, err error) {
 		}
 	}
 	sizeOf := func(flag string) size.Bytes { return cmdline.Size(c, flag) }
+	listOf := func(flag string) []string { return strings.Split(c.String(flag), ",") }
 	override(c, "store", &config.Store, c.String)
 	override(c, "size", &config.Size, sizeOf)
 	override(c, "listen", &config.Listen, c.StringSlice)
@@ -131,8 +139,14 @@ func serveConfig(c *cli.Context) (config daemon.Config, err error) {
 	override(c, "drain-rate", &config.Drain.Rate, sizeOf)
 	override(c, "drain-parallel", &config.Drain.Parallel, c.Int)
 	override(c, "mirror", &config.Mirror, c.String)
-	override(c, "etcd", &config.Etcd, func(flag string) []string { return strings.Split(c.String(flag), ",") })
+	override(c, "etcd", &config.Etcd, listOf)
 	override(c, "failover-timeout", &config.FailoverTimeout.Duration, c.Duration)
+	override(c, "cluster-key-file", &config.ClusterKeyFile, c.String)
+	override(c, "no-data", &config.NoData, c.Bool)
+	override(c, "join", &config.Join, listOf)
+	override(c, "advertise", &config.Advertise, listOf)
+	override(c, "failure-domain", &config.FailureDomain, c.String)
+	override(c, "accept-older-name-server", &config.AcceptOlderNameServer, c.Bool)
 	override(c, "metrics", &config.Metrics, c.String)
 	if config.Exports, err = exports(c, config.Exports); err != nil {
 		return config, err

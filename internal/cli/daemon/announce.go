@@ -23,6 +23,9 @@ const (
 
 // MountCommands returns the shell commands that mount each export.
 func (d *Daemon) MountCommands() (commands []string) {
+	if d.config.isDataServer() {
+		return nil
+	}
 	var urls []link.URL
 	for _, listener := range d.stack.Listeners {
 		urls = append(urls, d.asClientsSeeIt(listener.URL()))
@@ -49,9 +52,14 @@ func (d *Daemon) MountCommands() (commands []string) {
 	return commands
 }
 
+func isWildcard(url link.URL) bool {
+	address, _ := netip.ParseAddr(url.Host)
+	return url.Scheme != link.SHM && (url.Host == "" || address.IsUnspecified())
+}
+
 // asClientsSeeIt puts a name in the place of an address that means "any".
 func (d *Daemon) asClientsSeeIt(url link.URL) link.URL {
-	if address, _ := netip.ParseAddr(url.Host); url.Scheme == link.SHM || url.Host != "" && !address.IsUnspecified() {
+	if !isWildcard(url) {
 		return url
 	}
 	url.Host = "localhost"
@@ -66,7 +74,7 @@ func (d *Daemon) asClientsSeeIt(url link.URL) link.URL {
 // Clients that name the ports do without it, so a failure is only logged.
 func (d *Daemon) register() {
 	tcp := slices.IndexFunc(d.stack.Listeners, func(l *link.Listener) bool { return l.URL().Scheme == link.TCP })
-	if tcp < 0 || d.config.NoRpcbind {
+	if tcp < 0 || d.config.NoRpcbind || d.config.isDataServer() {
 		return
 	}
 	url := d.stack.Listeners[tcp].URL()

@@ -40,6 +40,14 @@ type Config struct {
 	Mirror          string   `toml:"mirror" json:"mirror"`
 	Etcd            []string `toml:"etcd" json:"etcd"`
 	FailoverTimeout Duration `toml:"failover_timeout" json:"failover_timeout"`
+
+	// ClusterKeyFile makes a name server or, with Join, a data server.
+	ClusterKeyFile        string   `toml:"cluster_key_file" json:"cluster_key_file"`
+	NoData                bool     `toml:"no_data" json:"no_data"`
+	Join                  []string `toml:"join" json:"join"`
+	Advertise             []string `toml:"advertise" json:"advertise"`
+	FailureDomain         string   `toml:"failure_domain" json:"failure_domain"`
+	AcceptOlderNameServer bool     `toml:"accept_older_name_server" json:"accept_older_name_server"`
 }
 
 // Export is a tree of the store and who may reach it.
@@ -112,7 +120,7 @@ func (c Config) Check() error {
 	case min(c.Size, c.Limits.Buffers, c.Limits.Metadata) < 0 || c.Limits.Connections < 0:
 		return errors.New("a size or a limit cannot be negative")
 	}
-	if err := cmp.Or(listenErr, pairErr, err); err != nil {
+	if err := cmp.Or(listenErr, c.checkMember(), pairErr, err); err != nil {
 		return err
 	}
 	return stackConfig.Server.Check()
@@ -148,7 +156,12 @@ func defaultSocket() string {
 }
 
 func (c Config) stackConfig(log *slog.Logger) (stack.Config, error) {
+	clusterKey, err := stack.ReadKey(c.ClusterKeyFile)
+	if err != nil {
+		return stack.Config{}, err
+	}
 	config := server.Config{
+		Cluster:                 server.Cluster{Key: clusterKey, NoData: c.NoData},
 		Lease:                   c.Lease.Duration,
 		Grace:                   c.Grace.Duration,
 		ReadAfterWriteIsDurable: c.ReadAfterWriteIsDurable,

@@ -3,6 +3,7 @@
 package daemon
 
 import (
+	"context"
 	"errors"
 	"log/slog"
 	"os"
@@ -24,7 +25,8 @@ type Daemon struct {
 }
 
 // Start returns once the server answers. If it fails, it has created nothing.
-func Start(config Config, log *slog.Logger) (*Daemon, error) {
+// A data server waits for its name server until ctx ends.
+func Start(ctx context.Context, config Config, log *slog.Logger) (*Daemon, error) {
 	if err := config.Check(); err != nil {
 		return nil, err
 	}
@@ -33,7 +35,7 @@ func Start(config Config, log *slog.Logger) (*Daemon, error) {
 		return nil, err
 	}
 	d := &Daemon{config: config, log: log, stack: layers}
-	if err := d.serve(); err != nil {
+	if err := d.serve(ctx); err != nil {
 		return nil, errors.Join(err, layers.Abandon())
 	}
 	d.register()
@@ -42,7 +44,7 @@ func Start(config Config, log *slog.Logger) (*Daemon, error) {
 	return d, nil
 }
 
-func (d *Daemon) serve() error {
+func (d *Daemon) serve(ctx context.Context) error {
 	urls, err := d.config.listenURLs()
 	if err != nil {
 		return err
@@ -63,6 +65,9 @@ func (d *Daemon) serve() error {
 	if err != nil {
 		return err
 	}
+	if d.config.isDataServer() {
+		return d.serveData(ctx, config)
+	}
 	return d.stack.ServeUnmirrored(config)
 }
 
@@ -81,6 +86,17 @@ func (d *Daemon) Health() error {
 		return err
 	}
 	return d.stack.Health()
+}
+
+// Done is closed if the server can go on no longer, or has been retired. Close then says why.
+func (d *Daemon) Done() <-chan struct{} {
+	switch {
+	case d.replica != nil:
+		return d.replica.ended
+	case d.config.isDataServer():
+		return d.stack.Serving().Data.Done()
+	}
+	return nil
 }
 
 // Close stops the server. Clients keep their sessions for its next start.

@@ -46,7 +46,7 @@ func Load(path string) (Config, error) {
 
 // paths returns the settings that name a file.
 func (c *Config) paths() []*string {
-	paths := []*string{&c.Store, &c.Drain.Location}
+	paths := []*string{&c.Store, &c.Drain.Location, &c.ClusterKeyFile}
 	for i := range c.Exports {
 		paths = append(paths, &c.Exports[i].KeyFile)
 	}

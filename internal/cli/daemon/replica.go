@@ -95,14 +95,6 @@ func (d *Daemon) startReplica() error {
 	return nil
 }
 
-// Failed is closed if the server can go on no longer. Close then says why.
-func (d *Daemon) Failed() <-chan struct{} {
-	if d.replica == nil {
-		return nil
-	}
-	return d.replica.ended
-}
-
 func (r *replica) stop() error {
 	if r == nil {
 		return nil

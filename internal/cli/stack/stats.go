@@ -2,6 +2,7 @@ package stack
 
 import (
 	"github.com/crfs/crfs/internal/rpc/oncrpc"
+	"github.com/crfs/crfs/internal/store/dataserver"
 	"github.com/crfs/crfs/internal/store/medium"
 	"github.com/crfs/crfs/internal/store/mirror"
 	"github.com/crfs/crfs/persist"
@@ -14,6 +15,7 @@ type Stats struct {
 	Transport oncrpc.ResourceStats `json:"transport"`
 	Store     *persist.Stats       `json:"store"`
 	Server    *server.Stats        `json:"server"`
+	Data      *dataserver.Stats    `json:"data_server"`
 	Mirror    *mirror.Stats        `json:"mirror"`
 }
 
@@ -22,7 +24,11 @@ func (s *Stack) Stats() Stats {
 	stats := Stats{Medium: s.Device.Stats(), Transport: s.resources.Stats()}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.serving != nil {
+	switch {
+	case s.serving == nil:
+	case s.serving.Data != nil:
+		stats.Store, stats.Data = new(s.serving.Store.Stats()), new(s.serving.Data.Stats())
+	default:
 		stats.Store, stats.Server = new(s.serving.Store.Stats()), new(s.serving.Server.Stats())
 	}
 	return stats
@@ -32,8 +38,11 @@ func (s *Stack) Stats() Stats {
 func (s *Stack) Health() error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.serving == nil {
+	switch {
+	case s.serving == nil:
 		return errNotServing
+	case s.serving.Data != nil:
+		return s.serving.Data.Health()
 	}
 	return s.serving.Server.Health()
 }

@@ -1,8 +1,10 @@
 package stack
 
 import (
+	"context"
 	"errors"
 
+	"github.com/crfs/crfs/internal/store/dataserver"
 	"github.com/crfs/crfs/internal/store/medium"
 	"github.com/crfs/crfs/internal/store/mirror"
 	"github.com/crfs/crfs/internal/vfs"
@@ -18,10 +20,49 @@ type Config struct {
 	private bool // the only client is in this process
 }
 
-// Store is an open store and the server that runs on it.
+// Store is an open store and the one server that runs on it.
 type Store struct {
 	Store  *persist.Store
 	Server *server.Server
+	Data   *dataserver.Server
+}
+
+// Serving returns the open store, or nil.
+func (s *Stack) Serving() *Store {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.serving
+}
+
+func (s *Stack) setServing(opened *Store) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.serving = opened
+}
+
+func (c Config) options(accept func(persist.Info) error) persist.Options {
+	return persist.Options{Log: c.Server.Logger, MetadataBytes: c.MetadataBytes, Accept: accept}
+}
+
+// ServeData joins a cluster, for which it waits until ctx ends, and serves the
+// store as one of its data servers.
+func (s *Stack) ServeData(ctx context.Context, config Config, member dataserver.Config) error {
+	if err := mirror.CheckUnmirrored(s.Device); err != nil {
+		return err
+	}
+	member.Survives, member.DataPath = s.Device.Info().Survives, config.Server.DataPath()
+	data := dataserver.New(member)
+	store, err := openOrFormat(s.Device, s.mayFormat, config.options(func(info persist.Info) error { return data.Join(ctx, info) }))
+	if err != nil {
+		return errors.Join(err, data.Close())
+	}
+	if err := data.Start(store); err != nil {
+		return errors.Join(err, data.Close(), store.Close())
+	}
+	s.setServing(&Store{Store: store, Data: data})
+	s.Serve(data)
+	data.AwaitContact(ctx)
+	return nil
 }
 
 // ServeUnmirrored opens a store that has no mirror, and lets clients in.
@@ -38,7 +79,7 @@ func (s *Stack) ServeUnmirrored(config Config) error {
 
 // OpenStore opens the store on m, which is the device or a mirror on top of it.
 func (s *Stack) OpenStore(m medium.Medium, config Config) (*Store, error) {
-	store, err := openOrFormat(m, s.mayFormat, persist.Options{Log: config.Server.Logger, MetadataBytes: config.MetadataBytes})
+	store, err := openOrFormat(m, s.mayFormat, config.options(config.Server.Accept))
 	if err != nil {
 		return nil, err
 	}
@@ -52,9 +93,7 @@ func (s *Stack) OpenStore(m medium.Medium, config Config) (*Store, error) {
 	if err != nil {
 		return nil, errors.Join(err, store.Close())
 	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.serving = opened
+	s.setServing(opened)
 	return opened, nil
 }
 
@@ -75,8 +114,11 @@ func (s *Stack) CloseStore() error {
 	opened := s.serving
 	s.serving = nil
 	s.mu.Unlock()
-	if opened == nil {
+	switch {
+	case opened == nil:
 		return nil
+	case opened.Data != nil:
+		return errors.Join(opened.Data.Close(), opened.Store.Close())
 	}
 	return errors.Join(opened.Server.Close(), opened.Store.Close())
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/crfs/crfs/internal/rpc/crfsproto"
 	"github.com/crfs/crfs/internal/rpc/link"
 	"github.com/crfs/crfs/internal/rpc/oncrpc"
+	"github.com/crfs/crfs/internal/rpc/transfer"
 	"github.com/crfs/crfs/internal/testenv"
 	"github.com/crfs/crfs/internal/testenv/inproc"
 	"github.com/crfs/crfs/internal/vfs"
@@ -138,7 +139,7 @@ func TestAllGroupsTravel(t *testing.T) {
 func TestAReadOnlyExportRefusesEveryChange(t *testing.T) {
 	host := serve(t)
 	door := doorOf(host, link.SHM)
-	fs := dial(t, door, remote.Options{Placement: remote.Direct})
+	fs := dial(t, door, remote.Options{Placement: transfer.Direct})
 	early, h := create(t, fs, "f", []byte("data"))
 	host.Stop()
 	host.Options.Config.Exports = []server.Export{{ReadOnly: true}}
@@ -245,7 +246,7 @@ func TestDialTellsServersApart(t *testing.T) {
 		"cannot prove the key": second(tryDial(t, remote.Options{Key: key}, plain)),
 		"standby":              second(tryDial(t, remote.Options{}, standby)),
 		"same release":         second(tryDial(t, remote.Options{}, refusing(t, host, oncrpc.VersionMismatch))),
-		"rdma:// or shm://":    second(tryDial(t, remote.Options{Placement: remote.Direct}, host.Door(link.TCP).URL)),
+		"rdma:// or shm://":    second(tryDial(t, remote.Options{Placement: transfer.Direct}, host.Door(link.TCP).URL)),
 		"unknown placement":    second(tryDial(t, remote.Options{Placement: "fast"}, plain)),
 		"unknown flush mode":   second(tryDial(t, remote.Options{Flush: "never"}, plain)),
 	} {

@@ -10,6 +10,7 @@ import (
 	"github.com/crfs/crfs/internal/rpc/crfsproto"
 	"github.com/crfs/crfs/internal/rpc/link"
 	"github.com/crfs/crfs/internal/rpc/oncrpc"
+	"github.com/crfs/crfs/internal/rpc/transfer"
 	"github.com/crfs/crfs/internal/vfs"
 )
 
@@ -17,10 +18,7 @@ import (
 type attachment struct {
 	conn  *link.Conn
 	terms crfsproto.Attached
-
-	flush          FlushMode // BestFlush if nothing is placed directly
-	minDirectBytes int
-	leases         leaseCache
+	data  *transfer.Conn
 }
 
 func (at *attachment) session() uint64 { return at.terms.Ticket.Session }
@@ -38,10 +36,11 @@ func (fs *FS) prepare(ctx context.Context, conn *link.Conn) error {
 	if err := fs.attach(ctx, at); err != nil {
 		return err
 	}
-	if err := at.choosePlacement(fs.options); err != nil {
+	var err error
+	if at.data, err = transfer.New(conn, at.terms, fs.options.transfer(), &fs.counters.Counters, attempt{attachment: at}.sendStep); err != nil {
 		if fs.attached.Load() == nil {
 			fs.root, fs.ticket = "", crfsproto.Ticket{}
-			return errors.Join(err, at.send(ctx, stamp{}, &call{proc: crfsproto.ProcDetach}))
+			return errors.Join(err, at.send(ctx, stamp{}, &call{Proc: crfsproto.ProcDetach}))
 		}
 		fs.log.Warn("going on without direct placement", "url", conn.URL.String(), "why", err)
 	}
@@ -70,7 +69,7 @@ func (fs *FS) greet(ctx context.Context, at *attachment) error {
 	hello := crfsproto.Hello{Export: at.conn.URL.Export}
 	rand.Read(hello.Nonce[:])
 	var challenge crfsproto.Challenge
-	if err := at.send(ctx, stamp{}, &call{proc: crfsproto.ProcHello, args: &hello, results: &challenge}); err != nil {
+	if err := at.send(ctx, stamp{}, &call{Proc: crfsproto.ProcHello, Args: &hello, Results: &challenge}); err != nil {
 		return fs.explainRefusal(err)
 	}
 	if err := fs.checkChallenge(challenge); err != nil {
@@ -81,7 +80,7 @@ func (fs *FS) greet(ctx context.Context, at *attachment) error {
 		args.Proof = crfsproto.Prove(key, crfsproto.ClientRole, hello, challenge.Nonce)
 	}
 	var terms crfsproto.Attached
-	if err := at.send(ctx, stamp{}, &call{proc: crfsproto.ProcAttach, args: &args, results: &terms, maxResults: 128 + crfsproto.MaxText}); err != nil {
+	if err := at.send(ctx, stamp{}, &call{Proc: crfsproto.ProcAttach, Args: &args, Results: &terms, MaxResults: 128 + crfsproto.MaxText}); err != nil {
 		return err
 	}
 	if challenge.NeedsKey && !crfsproto.Prove(key, crfsproto.ServerRole, hello, challenge.Nonce).Equal(terms.Proof) {

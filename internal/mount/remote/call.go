@@ -9,7 +9,6 @@ import (
 	"github.com/crfs/crfs/internal/rpc/crfsproto"
 	"github.com/crfs/crfs/internal/rpc/link"
 	"github.com/crfs/crfs/internal/rpc/oncrpc"
-	"github.com/crfs/crfs/internal/rpc/xdr"
 	"github.com/crfs/crfs/internal/sys/chans"
 	"github.com/crfs/crfs/internal/vfs"
 )
@@ -21,16 +20,7 @@ const (
 )
 
 // call is one procedure call.
-type call struct {
-	proc          crfsproto.Proc
-	who           vfs.Cred
-	args, results xdr.Message // either may be nil
-	maxResults    int         // if they may pass 400 bytes
-	changes       bool        // it must take effect exactly once
-
-	payload, into []byte
-	filled        int // of into, once answered
-}
+type call = crfsproto.Call
 
 // stamp is the slot and sequence number of a change, or zero.
 type stamp struct {
@@ -58,16 +48,18 @@ type attempt struct {
 
 // do makes a call, through any number of connections.
 func (fs *FS) do(ctx context.Context, c call) error {
-	return fs.run(ctx, c.changes, func(try attempt) error { return try.send(ctx, try.stamp, &c) })
+	return fs.run(ctx, c.Changes, func(try attempt) error { return try.send(ctx, try.stamp, &c) })
 }
-
-// runner is FS.run, or FS.tryRun for a caller that takes ErrLater as an answer.
-type runner func(ctx context.Context, changes bool, exchange func(attempt) error) error
 
 // run is tryRun, repeated for as long as the server defers the exchange.
 func (fs *FS) run(ctx context.Context, changes bool, exchange func(attempt) error) error {
+	return fs.repeat(ctx, func() error { return fs.tryRun(ctx, changes, exchange) })
+}
+
+// repeat calls work for as long as it is deferred.
+func (fs *FS) repeat(ctx context.Context, work func() error) error {
 	for pause := firstPause; ; pause = min(2*pause, maxPause) {
-		if err := fs.tryRun(ctx, changes, exchange); !errors.Is(err, vfs.ErrLater) {
+		if err := work(); !errors.Is(err, vfs.ErrLater) {
 			return err
 		}
 		// No slot is held here, so those who wait cannot starve the call that would free them.
@@ -148,33 +140,19 @@ func (fs *FS) attachmentOf(conn *link.Conn) (*attachment, error) {
 
 // send makes a call once, on this connection.
 func (at *attachment) send(ctx context.Context, st stamp, c *call) error {
-	args := xdr.Encoder(make([]byte, 0, 256))
-	header := crfsproto.Header{Session: at.session(), Slot: st.slot, Sequence: st.sequence, Who: c.who}
-	if header.Code(args); c.args != nil {
-		c.args.Code(args)
-	}
-	message := oncrpc.Call{
-		Procedure: c.proc.Procedure(), Args: args.Bytes(), Payload: c.payload,
-		MaxResults: max(4+c.maxResults, crfsproto.MaxVerdictBytes),
-	}
-	if c.into != nil {
-		message.Into, message.PayloadAt = c.into, crfsproto.DataAt
-	}
-	reply, err := at.conn.Do(ctx, &message)
+	header := crfsproto.Header{Session: at.session(), Slot: st.slot, Sequence: st.sequence, Who: c.Who}
+	err := c.Send(ctx, at.conn, crfsproto.Program, &header)
 	if refusal, ok := errors.AsType[oncrpc.Refusal](err); ok && refusal.Code == oncrpc.SystemError && at.session() != 0 {
 		// The server is stopping, or is no longer the primary.
 		return fmt.Errorf("%w: %w", oncrpc.ErrDisconnected, err)
-	} else if err != nil {
-		return err
 	}
-	c.filled = reply.PayloadBytes
-	results := xdr.Decoder(reply.Results)
-	var verdict crfsproto.Verdict
-	if verdict.Code(results); verdict.Err == nil && c.results != nil {
-		c.results.Code(results)
+	return err
+}
+
+// sendStep is send for the steps of a transfer, of which only the change is stamped.
+func (try attempt) sendStep(ctx context.Context, c *call) error {
+	if !c.Changes {
+		return try.send(ctx, stamp{}, c)
 	}
-	if results.Err() != nil {
-		return fmt.Errorf("the server's reply to CRFS procedure %d: %w", c.proc, results.Err())
-	}
-	return verdict.Err
+	return try.send(ctx, try.stamp, c)
 }

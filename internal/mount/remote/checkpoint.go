@@ -16,7 +16,7 @@ func (fs *FS) Checkpoint(who vfs.Cred, request vfs.CheckpointRequest) (vfs.Check
 	}
 	var reply crfsproto.CheckpointReply
 	err := fs.do(context.Background(), call{
-		proc: proc, who: who, args: &args, results: &reply, maxResults: args.MaxResults(), changes: request.Op.Mutates(),
+		Proc: proc, Who: who, Args: &args, Results: &reply, MaxResults: args.MaxResults(), Changes: request.Op.Mutates(),
 	})
 	return vfs.CheckpointReply(reply), err
 }

@@ -16,12 +16,12 @@ func TestContract(t *testing.T) {
 	for name, c := range map[string]struct {
 		scheme    string
 		flavour   sim.Flavour
-		placement remote.Placement
+		placement transfer.Placement
 	}{
-		"tcp to disk":     {link.TCP, sim.Disk, remote.Automatic},
-		"tcp to pmem":     {link.TCP, sim.Pmem, remote.Automatic},
-		"shm by chunks":   {link.SHM, sim.Pmem, remote.Chunks},
-		"shm, all direct": {link.SHM, sim.Pmem, remote.Direct},
+		"tcp to disk":     {link.TCP, sim.Disk, transfer.Automatic},
+		"tcp to pmem":     {link.TCP, sim.Pmem, transfer.Automatic},
+		"shm by chunks":   {link.SHM, sim.Pmem, transfer.Chunks},
+		"shm, all direct": {link.SHM, sim.Pmem, transfer.Direct},
 	} {
 		t.Run(name, func(t *testing.T) {
 			config := server.Config{Exports: []server.Export{{NoRootSquash: true}}}

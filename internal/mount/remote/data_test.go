@@ -14,6 +14,7 @@ import (
 	"github.com/crfs/crfs/internal/rpc/crfsproto"
 	"github.com/crfs/crfs/internal/rpc/link"
 	"github.com/crfs/crfs/internal/rpc/oncrpc"
+	"github.com/crfs/crfs/internal/rpc/transfer"
 	"github.com/crfs/crfs/internal/store/medium/sim"
 	"github.com/crfs/crfs/internal/testenv"
 	"github.com/crfs/crfs/internal/testenv/inproc"
@@ -28,14 +29,14 @@ func TestEachPathCarriesItsTraffic(t *testing.T) {
 	for name, c := range map[string]struct {
 		scheme      string
 		flavour     sim.Flavour
-		placement   remote.Placement
+		placement   transfer.Placement
 		write, read paths
 	}{
-		"tcp to disk":   {link.TCP, sim.Disk, remote.Automatic, paths{staged: size}, paths{staged: size}},
-		"tcp to pmem":   {link.TCP, sim.Pmem, remote.Automatic, paths{staged: size}, paths{inPlace: size}},
-		"shm to disk":   {link.SHM, sim.Disk, remote.Automatic, paths{staged: size}, paths{staged: size}},
-		"shm to pmem":   {link.SHM, sim.Pmem, remote.Automatic, paths{direct: size}, paths{direct: size}},
-		"shm by chunks": {link.SHM, sim.Pmem, remote.Chunks, paths{inPlace: size}, paths{inPlace: size}},
+		"tcp to disk":   {link.TCP, sim.Disk, transfer.Automatic, paths{staged: size}, paths{staged: size}},
+		"tcp to pmem":   {link.TCP, sim.Pmem, transfer.Automatic, paths{staged: size}, paths{inPlace: size}},
+		"shm to disk":   {link.SHM, sim.Disk, transfer.Automatic, paths{staged: size}, paths{staged: size}},
+		"shm to pmem":   {link.SHM, sim.Pmem, transfer.Automatic, paths{direct: size}, paths{direct: size}},
+		"shm by chunks": {link.SHM, sim.Pmem, transfer.Chunks, paths{inPlace: size}, paths{inPlace: size}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			host := inproc.Start(t, inproc.Options{Flavour: c.flavour})
@@ -58,7 +59,7 @@ func TestEachPathCarriesItsTraffic(t *testing.T) {
 
 // Overwrites and holes leave runs cut at both ends, which no read may show.
 func TestRandomReadsOfAPatchworkFile(t *testing.T) {
-	for _, placement := range []remote.Placement{remote.Chunks, remote.Direct} {
+	for _, placement := range []transfer.Placement{transfer.Chunks, transfer.Direct} {
 		t.Run(string(placement), func(t *testing.T) {
 			rng := testenv.Rand(t)
 			fs := dial(t, doorOf(inproc.Start(t, inproc.Options{}), link.SHM), remote.Options{Placement: placement})
@@ -77,7 +78,7 @@ func TestRandomReadsOfAPatchworkFile(t *testing.T) {
 				}
 			}
 			holds(t, file, model)
-			if stats := fs.Stats(); stats.BadChecksums != 0 || (stats.DirectReadBytes > 0) != (placement == remote.Direct) {
+			if stats := fs.Stats(); stats.BadChecksums != 0 || (stats.DirectReadBytes > 0) != (placement == transfer.Direct) {
 				t.Errorf("the client counted %+v", stats)
 			}
 		})
@@ -103,7 +104,7 @@ func TestTheLargestBatch(t *testing.T) {
 func TestAForcedPathCarriesABatchInParts(t *testing.T) {
 	for _, path := range []rpcrdma.Path{rpcrdma.PathInline, rpcrdma.PathFast} {
 		t.Run(path.String(), func(t *testing.T) {
-			options := remote.Options{Placement: remote.Chunks}
+			options := remote.Options{Placement: transfer.Chunks}
 			options.Link.RDMA.Path = path
 			fs := dial(t, doorOf(inproc.Start(t, inproc.Options{}), link.SHM), options)
 			file, _ := create(t, fs, "f", nil)
@@ -152,7 +153,7 @@ func TestDamageInTransit(t *testing.T) {
 	onEach(t, func(t *testing.T, scheme string) {
 		host := inproc.Start(t, inproc.Options{})
 		door := doorOf(host, scheme)
-		fs := dial(t, door, remote.Options{Placement: remote.Chunks})
+		fs := dial(t, door, remote.Options{Placement: transfer.Chunks})
 		garble := func(req *oncrpc.Request, serve, _ func()) {
 			req.Exchange = garbler{req.Exchange}
 			serve()
@@ -175,7 +176,7 @@ func TestDamageInTransit(t *testing.T) {
 }
 
 func TestDamageOnTheMediumIsNeverReadAsData(t *testing.T) {
-	for _, placement := range []remote.Placement{remote.Chunks, remote.Direct} {
+	for _, placement := range []transfer.Placement{transfer.Chunks, transfer.Direct} {
 		t.Run(string(placement), func(t *testing.T) {
 			host := inproc.Start(t, inproc.Options{})
 			fs := dial(t, doorOf(host, link.SHM), remote.Options{Placement: placement})
@@ -199,7 +200,7 @@ func TestManyClientsStayWithinTheServersBounds(t *testing.T) {
 		})
 		door, options := doorOf(host, scheme), remote.Options{}
 		if scheme == link.SHM {
-			options.Placement = remote.Direct
+			options.Placement = transfer.Direct
 		}
 		mounts := make([]*remote.FS, clients)
 		for i := range mounts {

@@ -11,6 +11,7 @@ import (
 	"github.com/crfs/crfs/internal/rpc/crfsproto"
 	"github.com/crfs/crfs/internal/rpc/link"
 	"github.com/crfs/crfs/internal/rpc/oncrpc"
+	"github.com/crfs/crfs/internal/rpc/transfer"
 	"github.com/crfs/crfs/internal/store/medium"
 	"github.com/crfs/crfs/internal/testenv"
 	"github.com/crfs/crfs/internal/testenv/inproc"
@@ -60,7 +61,7 @@ func (m badCPU) WriteBack(offset, length int64) error {
 }
 
 func TestPlacedDataSurvivesAPowerCutOnlyByItsFlush(t *testing.T) {
-	for _, mode := range []remote.FlushMode{remote.NativeFlush, remote.ReadAfterWrite, remote.FlushByRequest} {
+	for _, mode := range []transfer.FlushMode{transfer.NativeFlush, transfer.ReadAfterWrite, transfer.FlushByRequest} {
 		for fault, spoil := range map[string]sabotage{
 			"sound":       func(offset, length int) (int, int) { return offset, length },
 			"missing":     func(offset, _ int) (int, int) { return offset, 0 },
@@ -75,21 +76,21 @@ func TestPlacedDataSurvivesAPowerCutOnlyByItsFlush(t *testing.T) {
 	}
 }
 
-func filesLostToAPowerCut(t *testing.T, mode remote.FlushMode, spoil sabotage) (lost int) {
+func filesLostToAPowerCut(t *testing.T, mode transfer.FlushMode, spoil sabotage) (lost int) {
 	options := inproc.Options{SizeBytes: 32 << 20, Config: server.Config{ReadAfterWriteIsDurable: true}}
-	if mode != remote.NativeFlush {
+	if mode != transfer.NativeFlush {
 		options.Wrap = func(m medium.Medium) medium.Medium { return badCPU{m, spoil} }
 	}
 	host := inproc.Start(t, options)
 	door := host.Door(link.SHM)
 	door.Disguise(withDevice(spoil))
-	fs := dial(t, door, remote.Options{Placement: remote.Direct, Flush: mode})
+	fs := dial(t, door, remote.Options{Placement: transfer.Direct, Flush: mode})
 	files := make([]vfs.File, 3)
 	for i := range files {
 		files[i], _ = create(t, fs, fmt.Sprint(i), testenv.Bytes(uint64(i), placedBytes))
 	}
 	s := host.Server.Stats()
-	flushes := map[remote.FlushMode]uint64{remote.NativeFlush: s.NativeFlushes, remote.ReadAfterWrite: s.ReadFlushes, remote.FlushByRequest: s.RequestedFlushes}
+	flushes := map[transfer.FlushMode]uint64{transfer.NativeFlush: s.NativeFlushes, transfer.ReadAfterWrite: s.ReadFlushes, transfer.FlushByRequest: s.RequestedFlushes}
 	if flushes[mode] != uint64(len(files)) || fs.Stats().FlushMode != string(mode) {
 		t.Fatalf("the server counted the flushes %v, and the client says %q", flushes, fs.Stats().FlushMode)
 	}
@@ -126,9 +127,9 @@ func TestTheFlushModeIsNegotiated(t *testing.T) {
 		"the server lacks it":    {oldDevice: true, want: "request"},
 		"the platform is safe":   {oldDevice: true, declaredSafe: true, want: "read"},
 		"tmpfs":                  {tmpfs: true, declaredSafe: true, want: "none"},
-		"tmpfs, forced":          {tmpfs: true, declaredSafe: true, options: remote.Options{Placement: remote.Direct}, want: "request"},
-		"tmpfs, native demanded": {tmpfs: true, options: remote.Options{Flush: remote.NativeFlush}},
-		"an unsafe read":         {options: remote.Options{Flush: remote.ReadAfterWrite}},
+		"tmpfs, forced":          {tmpfs: true, declaredSafe: true, options: remote.Options{Placement: transfer.Direct}, want: "request"},
+		"tmpfs, native demanded": {tmpfs: true, options: remote.Options{Flush: transfer.NativeFlush}},
+		"an unsafe read":         {options: remote.Options{Flush: transfer.ReadAfterWrite}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			options := inproc.Options{SizeBytes: 32 << 20, Config: server.Config{ReadAfterWriteIsDurable: c.declaredSafe}}
@@ -180,7 +181,7 @@ func TestLeasesComeWithCommitsAndGoBackWhenIdle(t *testing.T) {
 
 func TestWithoutALeaseDataGoesByChunks(t *testing.T) {
 	host := inproc.Start(t, inproc.Options{Config: server.Config{Limits: server.Limits{LeaseBytes: placedBytes - 1}}})
-	fs := dial(t, doorOf(host, link.SHM), remote.Options{Placement: remote.Direct})
+	fs := dial(t, doorOf(host, link.SHM), remote.Options{Placement: transfer.Direct})
 	data := testenv.Bytes(1, placedBytes)
 	file, _ := create(t, fs, "f", data)
 	holds(t, file, data)
@@ -192,7 +193,7 @@ func TestWithoutALeaseDataGoesByChunks(t *testing.T) {
 func TestPlacementGivesWayWhenTheLinkFallsBackToTCP(t *testing.T) {
 	host := inproc.Start(t, inproc.Options{})
 	shm, tcp := doorOf(host, link.SHM), host.Door(link.TCP)
-	fs, err := tryDial(t, remote.Options{Placement: remote.Direct}, shm.URL, tcp.URL)
+	fs, err := tryDial(t, remote.Options{Placement: transfer.Direct}, shm.URL, tcp.URL)
 	check(t, err)
 	onNext(shm, crfsproto.ProcPublish, func(*oncrpc.Request, func(), func()) { shm.Shut() })
 	data := testenv.Bytes(1, placedBytes)

@@ -25,6 +25,9 @@ type File struct {
 	session uint64
 	grant   crfsproto.Grant
 
+	large     atomic.Bool  // it has been too long for a small file
+	awaySince atomic.Int64 // when transfers began to wait for a data server
+
 	lost   atomic.Pointer[error]
 	closed atomic.Bool
 }
@@ -76,7 +79,7 @@ func (fs *FS) newFile(who vfs.Cred, access vfs.Access) *File {
 func (fs *FS) Create(who vfs.Cred, dir vfs.Handle, name string, perm uint32, access vfs.Access) (vfs.File, vfs.Entry, error) {
 	f := fs.newFile(who, access)
 	args := crfsproto.Create{ID: f.id, At: crfsproto.Name{In: dir, Name: name}, Perm: perm, Access: access}
-	attr, err := f.open(call{proc: crfsproto.ProcCreate, args: &args, changes: true}, vfs.Incomplete)
+	attr, err := f.open(call{Proc: crfsproto.ProcCreate, Args: &args, Changes: true}, vfs.Incomplete)
 	if err != nil {
 		return nil, vfs.Entry{}, err
 	}
@@ -85,7 +88,7 @@ func (fs *FS) Create(who vfs.Cred, dir vfs.Handle, name string, perm uint32, acc
 
 func (fs *FS) Open(who vfs.Cred, h vfs.Handle, access vfs.Access) (vfs.File, vfs.Attr, error) {
 	f := fs.newFile(who, access)
-	attr, err := f.open(call{proc: crfsproto.ProcOpen, args: &crfsproto.Open{ID: f.id, Handle: h, Access: access}}, vfs.Complete)
+	attr, err := f.open(call{Proc: crfsproto.ProcOpen, Args: &crfsproto.Open{ID: f.id, Handle: h, Access: access}}, vfs.Complete)
 	if err != nil {
 		return nil, vfs.Attr{}, err
 	}
@@ -97,12 +100,13 @@ func (fs *FS) Open(who vfs.Cred, h vfs.Handle, access vfs.Access) (vfs.File, vfs
 func (f *File) open(c call, abandoned vfs.Outcome) (vfs.Attr, error) {
 	var opened crfsproto.Opened
 	fs, ctx := f.fs, context.Background()
-	c.who, c.results = f.who, &opened
-	err := fs.run(ctx, c.changes, fs.outsideReclaim(func(try attempt) error {
+	c.Who, c.Results = f.who, &opened
+	err := fs.run(ctx, c.Changes, fs.outsideReclaim(func(try attempt) error {
 		if err := try.send(ctx, try.stamp, &c); err != nil {
 			return err
 		}
 		f.handle, f.grant, f.session = opened.Grant.Handle, opened.Grant, try.session()
+		f.large.Store(opened.Attr.Size > vfs.SmallFileBytes)
 		fs.opens.add(f)
 		return nil
 	}))
@@ -147,7 +151,7 @@ func (at *attachment) closeCall(args crfsproto.Close) *call {
 	if args.Outcome == vfs.Killed && !at.terms.Features.Has(crfsproto.KilledWriters) {
 		args.Outcome = vfs.Complete
 	}
-	return &call{proc: crfsproto.ProcClose, args: &args}
+	return &call{Proc: crfsproto.ProcClose, Args: &args}
 }
 
 func (f *File) lose(why error) { f.lost.CompareAndSwap(nil, &why) }
@@ -170,17 +174,17 @@ func (f *File) usable() error {
 	return f.failure()
 }
 
-// run is FS.run for an exchange that needs the file. Any try may be the first
-// in a session that lacks it.
+// run is FS.run for an exchange that needs the file.
 func (f *File) run(changes bool, exchange func(attempt) error) error {
-	return f.runBy(f.fs.run, changes, exchange)
+	return f.fs.repeat(context.Background(), func() error { return f.tryRun(changes, exchange) })
 }
 
-func (f *File) runBy(run runner, changes bool, exchange func(attempt) error) error {
+// tryRun allows for any try being the first in a session that lacks the file.
+func (f *File) tryRun(changes bool, exchange func(attempt) error) error {
 	if err := f.usable(); err != nil {
 		return err
 	}
-	return run(context.Background(), changes, func(try attempt) error {
+	return f.fs.tryRun(context.Background(), changes, func(try attempt) error {
 		if err := f.usable(); err != nil {
 			return err
 		}
@@ -190,7 +194,7 @@ func (f *File) runBy(run runner, changes bool, exchange func(attempt) error) err
 
 func (f *File) do(proc crfsproto.Proc, changes bool, args, results xdr.Message) error {
 	return f.run(changes, func(try attempt) error {
-		return try.send(context.Background(), try.stamp, &call{proc: proc, args: args, results: results})
+		return try.send(context.Background(), try.stamp, &call{Proc: proc, Args: args, Results: results})
 	})
 }
 

@@ -9,6 +9,7 @@ import (
 
 	"github.com/crfs/crfs/internal/mount/remote"
 	"github.com/crfs/crfs/internal/rpc/link"
+	"github.com/crfs/crfs/internal/rpc/transfer"
 	"github.com/crfs/crfs/internal/store/medium"
 	"github.com/crfs/crfs/internal/testenv"
 	"github.com/crfs/crfs/internal/testenv/inproc"
@@ -35,7 +36,7 @@ func serveDevDAX(t *testing.T) (*server.Server, link.URL) {
 	return s, listener.URL()
 }
 
-func placesDirectly(t *testing.T, s *server.Server, u link.URL, ask, want remote.FlushMode) {
+func placesDirectly(t *testing.T, s *server.Server, u link.URL, ask, want transfer.FlushMode) {
 	fs, err := tryDial(t, remote.Options{Flush: ask}, u)
 	check(t, err)
 	const parts, partBytes = 3, 512 << 10
@@ -55,11 +56,11 @@ func placesDirectly(t *testing.T, s *server.Server, u link.URL, ask, want remote
 
 func TestGuestDirectPlacement(t *testing.T) {
 	s, u := serveDevDAX(t)
-	placesDirectly(t, s, u, remote.FlushByRequest, remote.FlushByRequest)
-	placesDirectly(t, s, u, remote.ReadAfterWrite, remote.ReadAfterWrite)
+	placesDirectly(t, s, u, transfer.FlushByRequest, transfer.FlushByRequest)
+	placesDirectly(t, s, u, transfer.ReadAfterWrite, transfer.ReadAfterWrite)
 }
 
 func TestGuestNativeFlushIsChosen(t *testing.T) {
 	s, u := serveDevDAX(t)
-	placesDirectly(t, s, u, remote.BestFlush, remote.NativeFlush)
+	placesDirectly(t, s, u, transfer.BestFlush, transfer.NativeFlush)
 }

@@ -174,7 +174,7 @@ func (f *File) changeLock(lock vfs.Lock) error {
 		if err := table.record(f.grant, weaker...); err != nil {
 			return err
 		}
-		err := try.send(context.Background(), stamp{}, &call{proc: crfsproto.ProcSetLock, args: &crfsproto.FileLock{Grant: f.grant, Lock: lock}})
+		err := try.send(context.Background(), stamp{}, &call{Proc: crfsproto.ProcSetLock, Args: &crfsproto.FileLock{Grant: f.grant, Lock: lock}})
 		switch {
 		case err == nil:
 			return table.record(f.grant, lock)
@@ -204,7 +204,7 @@ func (f *File) changeLock(lock vfs.Lock) error {
 func (f *File) TestLock(lock vfs.Lock) (conflict vfs.Lock, err error) {
 	err = f.run(false, f.fs.outsideReclaim(func(try attempt) error {
 		args := crfsproto.FileLock{Grant: f.grant, Lock: lock}
-		return try.send(context.Background(), stamp{}, &call{proc: crfsproto.ProcTestLock, args: &args, results: (*crfsproto.Lock)(&conflict)})
+		return try.send(context.Background(), stamp{}, &call{Proc: crfsproto.ProcTestLock, Args: &args, Results: (*crfsproto.Lock)(&conflict)})
 	}))
 	return conflict, err
 }

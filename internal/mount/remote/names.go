@@ -11,12 +11,12 @@ import (
 
 // ask makes a call that may safely run twice.
 func (fs *FS) ask(proc crfsproto.Proc, who vfs.Cred, args, results xdr.Message, maxResults int) error {
-	return fs.do(context.Background(), call{proc: proc, who: who, args: args, results: results, maxResults: maxResults})
+	return fs.do(context.Background(), call{Proc: proc, Who: who, Args: args, Results: results, MaxResults: maxResults})
 }
 
 // change makes a call that takes effect once.
 func (fs *FS) change(proc crfsproto.Proc, who vfs.Cred, args, results xdr.Message) error {
-	return fs.do(context.Background(), call{proc: proc, who: who, args: args, results: results, changes: true})
+	return fs.do(context.Background(), call{Proc: proc, Who: who, Args: args, Results: results, Changes: true})
 }
 
 func (fs *FS) StatFS(who vfs.Cred) (usage vfs.Usage, err error) {
@@ -54,7 +54,7 @@ func (fs *FS) ReadDirPlus(who vfs.Cred, dir vfs.Handle, cookie uint64, limit int
 	err = fs.run(context.Background(), false, func(try attempt) error {
 		args.Plus = try.terms.Features.Has(crfsproto.PlusListings)
 		return try.send(context.Background(), stamp{}, &call{
-			proc: crfsproto.ProcReadDir, who: who, args: &args, results: (*crfsproto.DirPage)(&page), maxResults: args.MaxResults(),
+			Proc: crfsproto.ProcReadDir, Who: who, Args: &args, Results: (*crfsproto.DirPage)(&page), MaxResults: args.MaxResults(),
 		})
 	})
 	return page, err

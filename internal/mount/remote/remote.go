@@ -3,7 +3,8 @@
 // An [FS] holds one session, and hides what happens to the connection under it.
 // A call that is cut off is sent again, and takes effect once. When the server
 // restarts or its mirror takes over, open files and locks are reclaimed. A call
-// that the server defers is repeated for as long as that takes.
+// that the server defers is repeated for as long as that takes. If the server is
+// a cluster's name server, data goes straight to and from the data servers.
 //
 // Two failures do reach the caller. [vfs.ErrUnreachable] ends a call that found
 // no server within the link's time-out; it may or may not have taken effect,
@@ -16,7 +17,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"log/slog"
 	"sync"
 	"sync/atomic"
@@ -24,33 +24,15 @@ import (
 
 	"github.com/crfs/crfs/internal/rpc/crfsproto"
 	"github.com/crfs/crfs/internal/rpc/link"
+	"github.com/crfs/crfs/internal/rpc/objects"
+	"github.com/crfs/crfs/internal/rpc/oncrpc"
+	"github.com/crfs/crfs/internal/rpc/transfer"
 	"github.com/crfs/crfs/internal/vfs"
 )
 
 // ErrNoProgram means that a server answered, and does not speak CRFS. It may
 // well speak NFSv3.
 var ErrNoProgram = errors.New("the server does not offer the CRFS program")
-
-// Placement says when the client moves data to and from the store by itself.
-type Placement string
-
-// The placements. Any transfer for which no lease can be had goes by chunks.
-const (
-	Automatic Placement = ""       // large transfers, on persistent memory
-	Direct    Placement = "direct" // every transfer
-	Chunks    Placement = "chunks" // never
-)
-
-// FlushMode is a way to make directly placed data durable.
-type FlushMode string
-
-// The flush modes.
-const (
-	BestFlush      FlushMode = ""
-	NativeFlush    FlushMode = "native"
-	ReadAfterWrite FlushMode = "read"
-	FlushByRequest FlushMode = "request"
-)
 
 // Options configures Dial. The zero value works.
 type Options struct {
@@ -59,23 +41,18 @@ type Options struct {
 	// Key is the export's shared key. With one, the server must prove it too.
 	Key []byte
 	// Placement and Flush, if set, fail Dial on a server that cannot give them.
-	Placement Placement
-	Flush     FlushMode
+	Placement transfer.Placement
+	Flush     transfer.FlushMode
 }
 
-func (o Options) check() error {
-	if o.Placement != Automatic && o.Placement != Direct && o.Placement != Chunks {
-		return fmt.Errorf("unknown placement %q; use %s or %s", o.Placement, Direct, Chunks)
-	}
-	if o.Flush != BestFlush && o.Flush.wire() == 0 {
-		return fmt.Errorf("unknown flush mode %q; use %s, %s or %s", o.Flush, NativeFlush, ReadAfterWrite, FlushByRequest)
-	}
-	return nil
+func (o Options) transfer() transfer.Options {
+	return transfer.Options{Placement: o.Placement, Flush: o.Flush}
 }
 
 // FS is safe for concurrent use. Its files are [vfs.Locker]s.
 type FS struct {
 	link     *link.Link
+	objects  *objects.Client // used only if the server is a name server
 	options  Options
 	log      *slog.Logger
 	root     vfs.Handle
@@ -103,13 +80,17 @@ var _ vfs.FS = (*FS)(nil)
 // Dial starts a session with the first of urls that gives one. They must all
 // lead to the same export. ctx bounds only the dialling.
 func Dial(ctx context.Context, urls []link.URL, options Options) (*FS, error) {
-	if err := options.check(); err != nil {
+	if err := options.transfer().Check(); err != nil {
 		return nil, err
 	}
 	fs := &FS{options: options, log: cmp.Or(options.Link.Logger, slog.Default()), slots: newSlots(), askingStatus: make(chan struct{}, 1)}
 	fs.opens.files = map[crfsproto.OpenID]*File{}
 	fs.locks.init()
 	fs.life, fs.end = context.WithCancelCause(context.Background())
+	options.Link.Meter = cmp.Or(options.Link.Meter, new(oncrpc.Meter)) // for the data servers too
+	fs.objects = objects.New(directory{fs}, objects.Options{
+		Rank: crfsproto.Client, Link: options.Link, Transfer: options.transfer(), Counters: &fs.counters.Counters,
+	})
 	options.Link.OnConnect = fs.prepare
 	var err error
 	if fs.link, err = link.Connect(ctx, urls, options.Link); err != nil {
@@ -135,7 +116,7 @@ func (fs *FS) renew() {
 			}
 		case <-time.After(pause):
 		}
-		if err := fs.do(context.Background(), call{proc: crfsproto.ProcRenew}); err != nil {
+		if err := fs.do(context.Background(), call{Proc: crfsproto.ProcRenew}); err != nil {
 			fs.log.Debug("cannot renew the session", "error", err)
 		}
 	}
@@ -152,6 +133,7 @@ func (fs *FS) Close() error {
 		fs.log.Warn("could not end the session; the server will let it expire", "error", err)
 	}
 	err := fs.link.Close()
+	fs.objects.Close()
 	fs.renewer.Wait()
 	return err
 }
@@ -167,7 +149,7 @@ func (fs *FS) detach() error {
 		}
 		answering, cancel := context.WithTimeout(context.Background(), awaitAnswer)
 		defer cancel()
-		if err := at.send(answering, stamp{}, &call{proc: crfsproto.ProcDetach}); !errors.Is(err, vfs.ErrSessionLost) {
+		if err := at.send(answering, stamp{}, &call{Proc: crfsproto.ProcDetach}); !errors.Is(err, vfs.ErrSessionLost) {
 			return err
 		}
 		return nil

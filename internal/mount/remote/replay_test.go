@@ -16,6 +16,7 @@ import (
 	"github.com/crfs/crfs/internal/rpc/crfsproto"
 	"github.com/crfs/crfs/internal/rpc/link"
 	"github.com/crfs/crfs/internal/rpc/oncrpc"
+	"github.com/crfs/crfs/internal/rpc/transfer"
 	"github.com/crfs/crfs/internal/testenv"
 	"github.com/crfs/crfs/internal/testenv/inproc"
 	"github.com/crfs/crfs/internal/vfs"
@@ -84,7 +85,7 @@ func stepsThatMustRunOnce(t *testing.T, fs vfs.FS, lose func(crfsproto.Proc, fun
 }
 
 func TestAReplayedWriteDoesNotUndoAnotherClients(t *testing.T) {
-	for proc, placement := range map[crfsproto.Proc]remote.Placement{crfsproto.ProcWrite: remote.Chunks, crfsproto.ProcPublish: remote.Direct} {
+	for proc, placement := range map[crfsproto.Proc]transfer.Placement{crfsproto.ProcWrite: transfer.Chunks, crfsproto.ProcPublish: transfer.Direct} {
 		t.Run(string(placement), func(t *testing.T) {
 			host := inproc.Start(t, inproc.Options{})
 			door := doorOf(host, link.SHM)

@@ -59,7 +59,7 @@ func (fs *FS) reclaim(ctx context.Context, at *attachment) error {
 		last = len(args.Opens)+len(args.Locks) == 0
 		args.Last = last
 		var results crfsproto.Reclaimed
-		if err := at.send(ctx, stamp{}, &call{proc: crfsproto.ProcReclaim, args: &args, results: &results, maxResults: crfsproto.MaxReclaimedBytes}); err != nil {
+		if err := at.send(ctx, stamp{}, &call{Proc: crfsproto.ProcReclaim, Args: &args, Results: &results, MaxResults: crfsproto.MaxReclaimedBytes}); err != nil {
 			return fmt.Errorf("reclaim open files and locks: %w", err)
 		}
 		fs.loseFiles(results.Lost)
@@ -96,7 +96,7 @@ func (fs *FS) reopen(ctx context.Context, at *attachment) error {
 		}
 		var opened crfsproto.Opened
 		args := crfsproto.Open{ID: f.id, Handle: f.handle, Access: f.access}
-		switch err := at.send(ctx, stamp{}, &call{proc: crfsproto.ProcOpen, who: f.who, args: &args, results: &opened}); {
+		switch err := at.send(ctx, stamp{}, &call{Proc: crfsproto.ProcOpen, Who: f.who, Args: &args, Results: &opened}); {
 		case err == nil:
 			f.session, f.grant = at.session(), opened.Grant
 		case interrupts(err):
@@ -122,7 +122,7 @@ func (fs *FS) undoAbandonedCalls(ctx context.Context, at *attachment) error {
 		undos = append(undos, *at.closeCall(pendingCloses))
 	}
 	for _, lock := range fs.locks.corrections() {
-		undos = append(undos, call{proc: crfsproto.ProcSetLock, args: &lock})
+		undos = append(undos, call{Proc: crfsproto.ProcSetLock, Args: &lock})
 	}
 	for _, undo := range undos {
 		if err := at.send(ctx, stamp{}, &undo); interrupts(err) {

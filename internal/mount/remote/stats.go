@@ -5,6 +5,8 @@ import (
 	"sync/atomic"
 
 	"github.com/crfs/crfs/internal/rpc/link"
+	"github.com/crfs/crfs/internal/rpc/objects"
+	"github.com/crfs/crfs/internal/rpc/transfer"
 )
 
 // Stats is a snapshot of this end of a session.
@@ -25,19 +27,13 @@ type Stats struct {
 	Reclaims      uint64 `json:"reclaims_total" help:"Server restarts and failovers that the session outlived."`
 	SessionsLost  uint64 `json:"sessions_lost_total" help:"Times the server gave this client up."`
 
-	Link link.Stats `json:"link"`
+	Link        link.Stats    `json:"link"`
+	DataServers objects.Stats `json:"data_servers"`
 }
 
 type counters struct {
-	sentWriteBytes, directWriteBytes, sentReadBytes, directReadBytes atomic.Uint64
-	leasesRefused, badChecksums, deferrals, reclaims, sessionsLost   atomic.Uint64
-}
-
-// count adds the bytes of a transfer, if it succeeded.
-func count(total *atomic.Uint64, sizeBytes int, err error) {
-	if err == nil {
-		total.Add(uint64(sizeBytes))
-	}
+	transfer.Counters
+	deferrals, reclaims, sessionsLost atomic.Uint64
 }
 
 // Stats returns the counters. It never waits for the server.
@@ -45,21 +41,21 @@ func (fs *FS) Stats() Stats {
 	at, c := fs.attached.Load(), &fs.counters
 	return Stats{
 		Survives:  at.terms.Survives,
-		FlushMode: string(cmp.Or(at.flush, "none")),
+		FlushMode: string(cmp.Or(at.data.Flush(), "none")),
 		Opens:     fs.opens.count(),
 		Locks:     fs.locks.held.Len(),
 
-		SentWriteBytes:   c.sentWriteBytes.Load(),
-		DirectWriteBytes: c.directWriteBytes.Load(),
-		SentReadBytes:    c.sentReadBytes.Load(),
-		DirectReadBytes:  c.directReadBytes.Load(),
+		SentWriteBytes:   c.SentWriteBytes.Load(),
+		DirectWriteBytes: c.DirectWriteBytes.Load(),
+		SentReadBytes:    c.SentReadBytes.Load(),
+		DirectReadBytes:  c.DirectReadBytes.Load(),
 
-		LeasesRefused: c.leasesRefused.Load(),
-		BadChecksums:  c.badChecksums.Load(),
+		LeasesRefused: c.LeasesRefused.Load(),
+		BadChecksums:  c.BadChecksums.Load(),
 		Deferrals:     c.deferrals.Load(),
 		Reclaims:      c.reclaims.Load(),
 		SessionsLost:  c.sessionsLost.Load(),
 
-		Link: fs.link.Stats(),
+		Link: fs.link.Stats(), DataServers: fs.objects.Stats(),
 	}
 }

@@ -70,6 +70,12 @@ const (
 	ProcPublish // Publish → Published
 	ProcLocate  // Locate → Located
 	ProcRelease // Release → None
+
+	// These need the feature Objects.
+	ProcPlace         // None → Placing
+	ProcAddress       // Server → Address
+	ProcPublishObject // PublishObject → Attr
+	ProcMap           // Range → Map
 )
 
 // Procedure returns the full name of p.

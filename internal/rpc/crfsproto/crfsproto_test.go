@@ -67,7 +67,7 @@ func FuzzResults(f *testing.F) {
 		return []xdr.Message{
 			&Verdict{Err: vfs.ErrLater}, &Challenge{Root: "r"}, &Attached{Survives: "s"}, &Reclaimed{Lost: []vfs.Handle{"h"}}, &Status{},
 			&Usage{}, &Entry{}, &DirPage{Entries: make([]vfs.DirEntry, 2)}, &Bytes{1}, &Names{"n"}, &Opened{}, &Lock{}, &CheckpointReply{Checkpoints: make([]vfs.Checkpoint, 1)},
-			&Data{Checks: make(Checks, 2)}, &Published{}, &Located{Pieces: []Piece{{Checks: make(Checks, 1)}}},
+			&Data{Checks: make(Checks, 2)}, &Published{Outcome: &Attr{}}, &Located{Pieces: []Piece{{Checks: make(Checks, 1)}}},
 		}
 	}
 	for _, seed := range results() {

@@ -15,8 +15,18 @@ import (
 // Nothing was done, and the same transfer by READ or WRITE may succeed.
 var ErrNoLease = errors.New("no lease is available")
 
+// ErrNotGranted refuses an object whose ID was used, or has lapsed. Its bytes must be written again.
+var ErrNotGranted = errors.New("the object's ID is no longer granted")
+
+// Why a data server and a name server part.
+var (
+	ErrRetired         = errors.New("this data server has been retired; to use its store again, run 'crfsd format --force' on it")
+	ErrOlderNameServer = errors.New("the name server's store is older than it once was, and would have newer objects deleted; " +
+		"bring back its latest store, or start the data server once with --accept-older-name-server")
+)
+
 // kinds numbers the sentinel errors that survive the wire. Only append to it.
-var kinds = []error{nil, vfs.ErrChecksum, vfs.ErrLater, vfs.ErrSessionLost, ErrNoLease}
+var kinds = []error{nil, vfs.ErrChecksum, vfs.ErrLater, vfs.ErrSessionLost, ErrNoLease, ErrNotGranted, vfs.ErrNoObject, ErrRetired}
 
 // errnos numbers the errors of the wire as most of Linux's architectures do.
 // Any other travels as EIO, with its text.

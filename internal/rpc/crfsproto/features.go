@@ -17,9 +17,11 @@ const (
 	StatusProblem
 	// PlusListings lets a ReadDir ask for handles and attributes.
 	PlusListings
+	// Objects lets a client move data to and from data servers. Only a name server agrees to it.
+	Objects
 
 	// KnownFeatures is all that this version has.
-	KnownFeatures = WriteTimes | KilledWriters | StatusProblem | PlusListings
+	KnownFeatures = WriteTimes | KilledWriters | StatusProblem | PlusListings | Objects
 )
 
 // Has reports whether the set holds a feature.

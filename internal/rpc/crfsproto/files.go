@@ -173,21 +173,34 @@ func (w *Write) Code(c *xdr.Codec) {
 	if flags&writeTimed != 0 {
 		xdr.Hyper(c, &w.Time)
 	}
-	xdr.Array(c, &w.Runs, vfs.MaxBatchRuns, func(c *xdr.Codec, run *vfs.Run) {
+	codeRuns(c, &w.Runs)
+	xdr.Word(c, &w.PayloadBytes)
+}
+
+func codeRuns(c *xdr.Codec, runs *[]vfs.Run) {
+	xdr.Array(c, runs, vfs.MaxBatchRuns, func(c *xdr.Codec, run *vfs.Run) {
 		c.Int64(&run.Offset)
 		c.Uint32(&run.Length)
 		c.Uint32(&run.Sum)
 	})
-	xdr.Word(c, &w.PayloadBytes)
 }
 
 // PayloadAt is the oncrpc.PayloadLocator for the arguments of any procedure.
 func PayloadAt(procedure uint32, prefix []byte) (offset int, ok bool) {
-	const groupsAt, idAndFlagsBytes, timeBytes, runBytes = 28, 12, 8, 16
+	const groupsAt = 28
 	if Proc(procedure) != ProcWrite {
 		return 0, false
 	}
-	if offset, ok = skipArray(prefix, groupsAt, 4, MaxGroups); !ok || len(prefix) < offset+idAndFlagsBytes {
+	if offset, ok = skipArray(prefix, groupsAt, 4, MaxGroups); !ok {
+		return 0, false
+	}
+	return skipWrite(prefix, offset)
+}
+
+// skipWrite returns the offset that follows the Write at offset.
+func skipWrite(prefix []byte, offset int) (_ int, ok bool) {
+	const idAndFlagsBytes, timeBytes, runBytes = 12, 8, 16
+	if len(prefix) < offset+idAndFlagsBytes {
 		return 0, false
 	}
 	if offset += idAndFlagsBytes; binary.BigEndian.Uint32(prefix[offset-4:])&writeTimed != 0 {

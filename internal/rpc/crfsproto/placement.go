@@ -3,7 +3,6 @@ package crfsproto
 import (
 	"github.com/crfs/crfs/internal/rpc/oncrpc"
 	"github.com/crfs/crfs/internal/rpc/xdr"
-	"github.com/crfs/crfs/internal/vfs"
 )
 
 // Flush is a way to make directly placed data durable, or a set of them.
@@ -73,12 +72,12 @@ func (p *Publish) Code(c *xdr.Codec) {
 
 // Published is the outcome of a Publish, with the next lease if one was to be had.
 type Published struct {
-	Attr vfs.Attr
-	Next Lease
+	Outcome xdr.Message // what a WRITE would have returned
+	Next    Lease
 }
 
 func (p *Published) Code(c *xdr.Codec) {
-	(*Attr)(&p.Attr).Code(c)
+	p.Outcome.Code(c)
 	p.Next.Code(c)
 }
 

@@ -198,6 +198,9 @@ func (l *Link) unreachable(cause error) error {
 	return fmt.Errorf("%w after %v: %s", vfs.ErrUnreachable, l.options.Timeout, cause.Error())
 }
 
+// Timeout returns how long calls wait for a server.
+func (l *Link) Timeout() time.Duration { return l.options.Timeout }
+
 // Current returns the latest connection, which may have ended.
 func (l *Link) Current() *Conn { return l.current.Load() }
 

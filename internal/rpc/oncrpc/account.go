@@ -42,6 +42,9 @@ func (a *Account) Spoke() { a.spoke.Store(true) }
 // refused as Denied.
 func (a *Account) Confine() { a.confined.Store(true) }
 
+// Trust undoes Confine.
+func (a *Account) Trust() { a.confined.Store(false) }
+
 // HeldUp reports whether a call is waiting for memory that others hold. The
 // peer's later calls may then be unable to reach the server.
 func (a *Account) HeldUp() bool { return a.waiting.Load() > 0 }

@@ -108,7 +108,7 @@ func (c *connection) Serve(req *oncrpc.Request) {
 	default:
 		// A crfs client takes this refusal as a hint to try its next URL. A stock
 		// client would give its application EIO, so it only loses the connection.
-		if handler != nil || req.Program != crfsproto.Program {
+		if handler != nil || req.Program != crfsproto.Program && req.Program != crfsproto.ClusterProgram {
 			c.disconnect()
 		}
 		_ = req.Refuse(oncrpc.Refusal{Code: oncrpc.SystemError})

@@ -79,7 +79,7 @@ func (d *Door) Admit(peer oncrpc.Peer) (oncrpc.Handler, error) {
 	if d.disguise != nil {
 		d.disguise(&peer)
 	}
-	handler, err := h.Server.Admit(peer)
+	handler, err := h.service.Admit(peer)
 	if err != nil {
 		return nil, err
 	}

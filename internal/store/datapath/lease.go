@@ -1,4 +1,4 @@
-package server
+package datapath
 
 import (
 	"maps"
@@ -73,13 +73,13 @@ type placementTable struct {
 
 // newLease runs fill within the budget, and enters what it made in the table.
 // Any failure is ErrNoLease, since READ and WRITE either succeed or say why not.
-func (c *conn) newLease(sizeBytes int, fill func(*placementLease) error) (crfsproto.LeaseID, error) {
-	if !c.server.leases.take(sizeBytes) {
+func (c *Conn) newLease(sizeBytes int, fill func(*placementLease) error) (crfsproto.LeaseID, error) {
+	if !c.service.leases.take(sizeBytes) {
 		return 0, crfsproto.ErrNoLease
 	}
 	l := &placementLease{sizeBytes: sizeBytes}
 	if err := fill(l); err != nil {
-		c.server.log.Debug("no lease could be given", "client", c.peer.String(), "why", err)
+		c.service.config.Log.Debug("no lease could be given", "client", c.peer.String(), "why", err)
 	} else if id := c.enterLease(l); id != 0 {
 		return id, nil
 	}
@@ -87,7 +87,7 @@ func (c *conn) newLease(sizeBytes int, fill func(*placementLease) error) (crfspr
 	return 0, crfsproto.ErrNoLease
 }
 
-func (c *conn) enterLease(l *placementLease) crfsproto.LeaseID {
+func (c *Conn) enterLease(l *placementLease) crfsproto.LeaseID {
 	t := &c.leases
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -102,7 +102,7 @@ func (c *conn) enterLease(l *placementLease) crfsproto.LeaseID {
 	t.byID[id] = l
 	// A client that lives on must not hold the store's space for good.
 	t.expiring.Add(1)
-	l.expiry = time.AfterFunc(c.server.config.Lease, func() {
+	l.expiry = time.AfterFunc(c.service.config.Lease, func() {
 		defer t.expiring.Done()
 		c.releaseLeases(id)
 	})
@@ -110,7 +110,7 @@ func (c *conn) enterLease(l *placementLease) crfsproto.LeaseID {
 }
 
 // takeLease removes a lease from the table, or returns nil.
-func (c *conn) takeLease(id crfsproto.LeaseID) *placementLease {
+func (c *Conn) takeLease(id crfsproto.LeaseID) *placementLease {
 	t := &c.leases
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -123,7 +123,7 @@ func (c *conn) takeLease(id crfsproto.LeaseID) *placementLease {
 }
 
 // endLease closes the memory to the peer, and only then lets the store reuse it.
-func (c *conn) endLease(l *placementLease) {
+func (c *Conn) endLease(l *placementLease) {
 	l.revoke()
 	if l.space != nil {
 		l.space.Release()
@@ -131,10 +131,10 @@ func (c *conn) endLease(l *placementLease) {
 	if l.pinned != nil {
 		l.pinned.Release()
 	}
-	c.server.leases.give(l.sizeBytes)
+	c.service.leases.give(l.sizeBytes)
 }
 
-func (c *conn) releaseLeases(ids ...crfsproto.LeaseID) {
+func (c *Conn) releaseLeases(ids ...crfsproto.LeaseID) {
 	for _, id := range ids {
 		if l := c.takeLease(id); l != nil {
 			c.endLease(l)
@@ -142,7 +142,8 @@ func (c *conn) releaseLeases(ids ...crfsproto.LeaseID) {
 	}
 }
 
-func (c *conn) releaseAllLeases() {
+// ReleaseAll ends the connection's placement leases.
+func (c *Conn) ReleaseAll() {
 	c.leases.mu.Lock()
 	ids := slices.Collect(maps.Keys(c.leases.byID))
 	c.leases.mu.Unlock()

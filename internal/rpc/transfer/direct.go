@@ -1,4 +1,4 @@
-package remote
+package transfer
 
 import (
 	"context"
@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/crfs/crfs/internal/rpc/crfsproto"
+	"github.com/crfs/crfs/internal/rpc/xdr"
 	"github.com/crfs/crfs/internal/vfs"
 )
 
@@ -35,12 +36,12 @@ func (m FlushMode) wire() crfsproto.Flush {
 
 // choosePlacement settles when and how this connection places data. After an
 // error it places none.
-func (at *attachment) choosePlacement(options Options) error {
-	offered, oneSided := at.terms.Flushes, at.conn.OneSided()
+func (c *Conn) choosePlacement(terms crfsproto.Attached, options Options) error {
+	offered, oneSided := terms.Flushes, c.conn.OneSided()
 	switch {
 	case options.Placement == Chunks:
 		return nil
-	case options.Placement == Automatic && options.Flush == BestFlush && (oneSided == nil || !at.terms.PreferDirect):
+	case options.Placement == Automatic && options.Flush == BestFlush && (oneSided == nil || !terms.PreferDirect):
 		return nil
 	case oneSided == nil:
 		return errors.New("direct placement needs an rdma:// or shm:// URL")
@@ -51,9 +52,9 @@ func (at *attachment) choosePlacement(options Options) error {
 	}
 	for _, mode := range []FlushMode{NativeFlush, ReadAfterWrite, FlushByRequest} {
 		if offered&mode.wire() != 0 && (options.Flush == BestFlush || options.Flush == mode) {
-			at.flush, at.minDirectBytes = mode, minAutomaticBytes
+			c.flush, c.minDirectBytes = mode, minAutomaticBytes
 			if options.Placement == Direct {
-				at.minDirectBytes = 1
+				c.minDirectBytes = 1
 			}
 			return nil
 		}
@@ -64,43 +65,43 @@ func (at *attachment) choosePlacement(options Options) error {
 	return fmt.Errorf("the server does not offer the flush mode %q; it needs persistent memory, on a platform that its operator has declared safe", options.Flush)
 }
 
-func (try attempt) goesDirect(sizeBytes int) bool {
-	return try.flush != BestFlush && sizeBytes >= try.minDirectBytes && !try.repeated
+func (c *Conn) goesDirect(sizeBytes int, careful bool) bool {
+	return c.flush != BestFlush && sizeBytes >= c.minDirectBytes && !careful
 }
 
 // place puts data into leased space, flushes it and publishes it. The PUBLISH
 // brings back the next lease, so a steady writer makes one call for each batch.
-func (try attempt) place(write crfsproto.Write, data []byte) (vfs.Attr, error) {
-	ctx, want := context.Background(), crfsproto.Want{SizeBytes: len(data), Flush: try.flush.wire()}
-	lease, spares := try.leases.takeSpare(len(data))
+func (c *Conn) place(ctx context.Context, send Send, write *crfsproto.Write, data []byte, outcome xdr.Message) error {
+	want := crfsproto.Want{SizeBytes: len(data), Flush: c.flush.wire()}
+	lease, spares := c.leases.takeSpare(len(data))
 	if lease.ID == 0 {
-		if err := try.send(ctx, stamp{}, &call{proc: crfsproto.ProcLease, args: &want, results: &lease}); err != nil {
-			return vfs.Attr{}, err
+		if err := send(ctx, &crfsproto.Call{Proc: crfsproto.ProcLease, Args: &want, Results: &lease}); err != nil {
+			return err
 		}
 	}
-	if err := try.putAndFlush(ctx, lease, data); err != nil {
-		return vfs.Attr{}, err
+	if err := c.putAndFlush(ctx, lease, data); err != nil {
+		return err
 	}
-	args := crfsproto.Publish{Write: write, Lease: lease.ID}
+	args := crfsproto.Publish{Write: *write, Lease: lease.ID}
 	if spares < maxSpares {
 		args.Next = want
 	}
-	var results crfsproto.Published
-	if err := try.send(ctx, try.stamp, &call{proc: crfsproto.ProcPublish, args: &args, results: &results}); err != nil {
-		return vfs.Attr{}, err
+	results := crfsproto.Published{Outcome: outcome}
+	if err := send(ctx, &crfsproto.Call{Proc: crfsproto.ProcPublish, Changes: true, Args: &args, Results: &results}); err != nil {
+		return err
 	}
 	if results.Next.ID != 0 {
-		try.keep(func(cache *leaseCache) { cache.spares = append(cache.spares, results.Next) })
+		c.keep(func(cache *leaseCache) { cache.spares = append(cache.spares, results.Next) })
 	}
-	return results.Attr, nil
+	return nil
 }
 
-func (at *attachment) putAndFlush(ctx context.Context, lease crfsproto.Lease, data []byte) error {
-	oneSided, target := at.conn.OneSided(), lease.Remote.Slice(0, len(data))
+func (c *Conn) putAndFlush(ctx context.Context, lease crfsproto.Lease, data []byte) error {
+	oneSided, target := c.conn.OneSided(), lease.Remote.Slice(0, len(data))
 	if err := oneSided.Put(ctx, target, data); err != nil {
 		return err
 	}
-	switch at.flush {
+	switch c.flush {
 	case NativeFlush:
 		return oneSided.FlushDurable(ctx, target)
 	case ReadAfterWrite:
@@ -111,14 +112,13 @@ func (at *attachment) putAndFlush(ctx context.Context, lease crfsproto.Lease, da
 }
 
 // fetch reads the start of a range, or all of it, from where it is stored.
-func (at *attachment) fetch(r crfsproto.Range, into []byte) (filled int, atEnd bool, err error) {
-	ctx := context.Background()
+func (c *Conn) fetch(ctx context.Context, send Send, r crfsproto.Range, into []byte) (filled int, atEnd bool, err error) {
 	var located crfsproto.Located
-	args := crfsproto.Locate{Range: r, Done: at.leases.takeDone()}
-	if err := at.send(ctx, stamp{}, &call{proc: crfsproto.ProcLocate, args: &args, results: &located, maxResults: crfsproto.MaxLocatedBytes}); err != nil {
+	args := crfsproto.Locate{Range: r, Done: c.leases.takeDone()}
+	if err := send(ctx, &crfsproto.Call{Proc: crfsproto.ProcLocate, Args: &args, Results: &located, MaxResults: crfsproto.MaxLocatedBytes}); err != nil {
 		return 0, false, err
 	}
-	defer at.keep(func(cache *leaseCache) { cache.done = append(cache.done, located.Lease) })
+	defer c.keep(func(cache *leaseCache) { cache.done = append(cache.done, located.Lease) })
 	for _, piece := range located.Pieces {
 		if int(piece.Remote.Length) > len(into)-filled {
 			return 0, false, errors.New("the server located more bytes than were asked for")
@@ -127,7 +127,7 @@ func (at *attachment) fetch(r crfsproto.Range, into []byte) (filled int, atEnd b
 		filled += len(part)
 		if len(piece.Checks) == 0 {
 			clear(part)
-		} else if err := at.conn.OneSided().Get(ctx, part, piece.Remote); err != nil {
+		} else if err := c.conn.OneSided().Get(ctx, part, piece.Remote); err != nil {
 			return 0, false, err
 		} else if !piece.Checks.Match(part) {
 			return 0, false, vfs.ErrChecksum
@@ -161,24 +161,25 @@ func (cache *leaseCache) takeSpare(sizeBytes int) (lease crfsproto.Lease, left i
 func (cache *leaseCache) takeDone() (done []crfsproto.LeaseID) {
 	cache.mu.Lock()
 	defer cache.mu.Unlock()
-	done, cache.done = cut(cache.done, crfsproto.MaxConnLeases)
+	count := min(len(cache.done), crfsproto.MaxConnLeases)
+	done, cache.done = cache.done[:count], cache.done[count:]
 	return done
 }
 
 // keep adds to the cache, and sees to it that the cache is soon emptied.
-func (at *attachment) keep(add func(*leaseCache)) {
-	cache := &at.leases
+func (c *Conn) keep(add func(*leaseCache)) {
+	cache := &c.leases
 	cache.mu.Lock()
 	defer cache.mu.Unlock()
 	add(cache)
 	if !cache.armed {
 		cache.armed = true
-		time.AfterFunc(min(maxIdle, at.lease()/4), at.giveBackLeases)
+		time.AfterFunc(c.maxIdle, c.giveBackLeases)
 	}
 }
 
-func (at *attachment) giveBackLeases() {
-	cache := &at.leases
+func (c *Conn) giveBackLeases() {
+	cache := &c.leases
 	cache.mu.Lock()
 	ids := cache.done
 	for _, spare := range cache.spares {
@@ -188,6 +189,6 @@ func (at *attachment) giveBackLeases() {
 	cache.mu.Unlock()
 	for some := range slices.Chunk(ids, crfsproto.MaxConnLeases) {
 		// If this fails, the end of the connection or of the leases' time frees them.
-		_ = at.send(context.Background(), stamp{}, &call{proc: crfsproto.ProcRelease, args: &crfsproto.Release{Done: some}})
+		_ = c.send(context.Background(), &crfsproto.Call{Proc: crfsproto.ProcRelease, Args: &crfsproto.Release{Done: some}})
 	}
 }

@@ -1,4 +1,4 @@
-package server
+package datapath
 
 import (
 	"errors"
@@ -16,13 +16,13 @@ import (
 
 // flushes returns the ways in which this connection may make directly placed
 // data durable. There are none if it cannot place data at all.
-func (c *conn) flushes() crfsproto.Flush {
-	if c.peer.Exposer == nil || !c.server.reachesStore(c.peer) {
+func (c *Conn) flushes() crfsproto.Flush {
+	if c.peer.Exposer == nil || !c.service.reachesStore(c.peer) {
 		return 0
 	}
 	flushes := crfsproto.FlushByRequest
-	if c.server.store.Medium().Info().Persistent {
-		if c.server.config.ReadAfterWriteIsDurable {
+	if c.service.store.Medium().Info().Persistent {
+		if c.service.config.ReadAfterWriteIsDurable {
 			flushes |= crfsproto.FlushByRead
 		}
 		if c.peer.Exposer.NativeFlush() {
@@ -32,20 +32,20 @@ func (c *conn) flushes() crfsproto.Flush {
 	return flushes
 }
 
-// placement returns what to offer a client that attaches.
-func (c *conn) placement() (flushes crfsproto.Flush, preferred bool) {
+// Placement returns what to offer a client that attaches.
+func (c *Conn) Placement() (flushes crfsproto.Flush, preferred bool) {
 	flushes = c.flushes()
 	if flushes&crfsproto.FlushNative != 0 && c.deviceRefusesToPersist() {
 		flushes &^= crfsproto.FlushNative
 	}
-	info := c.server.store.Medium().Info()
+	info := c.service.store.Medium().Info()
 	return flushes, flushes != 0 && (info.Persistent || info.Kind == medium.DevDAX)
 }
 
 // deviceRefusesToPersist finds out whether the kernel agrees that the store is
 // persistent memory, which it says only when asked to register some.
-func (c *conn) deviceRefusesToPersist() bool {
-	space, err := c.server.store.Reserve(os.Getpagesize())
+func (c *Conn) deviceRefusesToPersist() bool {
+	space, err := c.service.store.Reserve(os.Getpagesize())
 	if err != nil {
 		return false
 	}
@@ -59,11 +59,11 @@ func (c *conn) deviceRefusesToPersist() bool {
 // may hold what others deleted and so is never readable itself.
 const probeBytes = 8
 
-func (c *conn) exposeSpace(l *placementLease, granted *crfsproto.Lease) (err error) {
+func (c *Conn) exposeSpace(l *placementLease, granted *crfsproto.Lease) (err error) {
 	memory := l.space.Bytes()[:l.sizeBytes]
 	switch l.flush {
 	case crfsproto.FlushNative:
-		m, start := c.server.store.Medium(), l.space.Range().Offset
+		m, start := c.service.store.Medium(), l.space.Range().Offset
 		granted.Remote, err = c.expose(l, memory, oncrpc.RemoteWrite|oncrpc.RemotePersist, func(offset, length int) error {
 			if err := m.WriteBack(start+int64(offset), int64(length)); err != nil {
 				return err
@@ -85,7 +85,7 @@ func (c *conn) exposeSpace(l *placementLease, granted *crfsproto.Lease) (err err
 }
 
 // expose opens memory to the peer for as long as the lease lasts.
-func (c *conn) expose(l *placementLease, memory []byte, rights oncrpc.Rights, persist func(offset, length int) error) (oncrpc.Remote, error) {
+func (c *Conn) expose(l *placementLease, memory []byte, rights oncrpc.Rights, persist func(offset, length int) error) (oncrpc.Remote, error) {
 	window, err := c.peer.Exposer.Expose(memory, rights, persist)
 	if err != nil {
 		return oncrpc.Remote{}, err
@@ -94,15 +94,16 @@ func (c *conn) expose(l *placementLease, memory []byte, rights oncrpc.Rights, pe
 	return window.Remote(), nil
 }
 
-func (call *crfsCall) lease(want *crfsproto.Want) (xdr.Message, error) {
+// Lease serves LEASE.
+func (call *Call) Lease(want *crfsproto.Want) (xdr.Message, error) {
 	granted, err := call.conn.leaseSpace(*want)
 	if err != nil {
-		call.server.counters.leasesRefused.Add(1)
+		call.conn.service.counters.leasesRefused.Add(1)
 	}
 	return &granted, err
 }
 
-func (c *conn) leaseSpace(want crfsproto.Want) (granted crfsproto.Lease, err error) {
+func (c *Conn) leaseSpace(want crfsproto.Want) (granted crfsproto.Lease, err error) {
 	if want.SizeBytes == 0 || want.SizeBytes > vfs.MaxBatchBytes ||
 		bits.OnesCount8(uint8(want.Flush)) != 1 || want.Flush&c.flushes() == 0 {
 		return granted, crfsproto.ErrNoLease
@@ -113,7 +114,7 @@ func (c *conn) leaseSpace(want crfsproto.Want) (granted crfsproto.Lease, err err
 		if l.flush == crfsproto.FlushByRead {
 			reserveBytes += probeBytes
 		}
-		if l.space, err = c.server.store.Reserve(reserveBytes); err != nil {
+		if l.space, err = c.service.store.Reserve(reserveBytes); err != nil {
 			return err
 		}
 		return c.exposeSpace(l, &granted)
@@ -124,18 +125,19 @@ func (c *conn) leaseSpace(want crfsproto.Want) (granted crfsproto.Lease, err err
 	return granted, nil
 }
 
-func (call *crfsCall) publish(args *crfsproto.Publish) (xdr.Message, error) {
+// Publish serves PUBLISH.
+func (call *Call) Publish(args *crfsproto.Publish) (xdr.Message, error) {
 	attr, err := call.publishLease(args)
 	if err != nil {
 		return nil, err
 	}
 	// Without a next lease the client asks for one when it needs it.
 	next, _ := call.conn.leaseSpace(args.Next)
-	return &crfsproto.Published{Attr: attr, Next: next}, nil
+	return &crfsproto.Published{Outcome: call.files.Outcome(&args.Write, attr), Next: next}, nil
 }
 
 // publishLease makes the start of a lease part of a file.
-func (call *crfsCall) publishLease(args *crfsproto.Publish) (vfs.Attr, error) {
+func (call *Call) publishLease(args *crfsproto.Publish) (vfs.Attr, error) {
 	l := call.conn.takeLease(args.Lease)
 	if l == nil {
 		return vfs.Attr{}, crfsproto.ErrNoLease
@@ -158,7 +160,7 @@ func (call *crfsCall) publishLease(args *crfsproto.Publish) (vfs.Attr, error) {
 		err = errors.Join(err, offheap.Guard(func() { clear(l.space.Bytes()) }))
 	}
 
-	counters := &call.server.counters
+	counters := &call.conn.service.counters
 	counters.wrote(&counters.directWriteBytes, args.Write.PayloadBytes, err)
 	if err == nil {
 		counters.flushesBy(l.flush).Add(1)
@@ -166,10 +168,11 @@ func (call *crfsCall) publishLease(args *crfsproto.Publish) (vfs.Attr, error) {
 	return attr, err
 }
 
-func (call *crfsCall) locate(args *crfsproto.Locate) (xdr.Message, error) {
+// Locate serves LOCATE.
+func (call *Call) Locate(args *crfsproto.Locate) (xdr.Message, error) {
 	c := call.conn
 	c.releaseLeases(args.Done...)
-	file, err := call.file(args.ID)
+	file, err := call.files.FileToRead(&args.Range)
 	if err != nil {
 		return nil, err
 	}
@@ -184,18 +187,18 @@ func (call *crfsCall) locate(args *crfsproto.Locate) (xdr.Message, error) {
 		return c.exposeLocated(l, args.Offset, &results)
 	})
 	if err != nil {
-		call.server.counters.leasesRefused.Add(1)
+		call.conn.service.counters.leasesRefused.Add(1)
 	}
 	return &results, err
 }
 
 // exposeLocated opens to the peer exactly the bytes of the file that l pins.
-func (c *conn) exposeLocated(l *placementLease, offset int64, results *crfsproto.Located) error {
+func (c *Conn) exposeLocated(l *placementLease, offset int64, results *crfsproto.Located) error {
 	spans := spansOf(l.pinned, offset)
 	if len(spans) > crfsproto.MaxPieces {
 		return errors.New("the bytes lie in too many places")
 	}
-	memory, exposedBytes := c.server.store.Medium().Memory(), int64(0)
+	memory, exposedBytes := c.service.store.Medium().Memory(), int64(0)
 	for _, span := range spans {
 		if span.isHole() {
 			results.Pieces = append(results.Pieces, crfsproto.Piece{Remote: oncrpc.Remote{Length: uint32(span.Length)}})
@@ -213,11 +216,12 @@ func (c *conn) exposeLocated(l *placementLease, offset int64, results *crfsproto
 		exposedBytes += span.Length
 	}
 	results.End = max(offset, l.pinned.End) >= l.pinned.Attr.Size
-	c.server.counters.directReadBytes.Add(uint64(exposedBytes))
+	c.service.counters.directReadBytes.Add(uint64(exposedBytes))
 	return nil
 }
 
-func (call *crfsCall) release(args *crfsproto.Release) (xdr.Message, error) {
+// Release serves RELEASE.
+func (call *Call) Release(args *crfsproto.Release) (xdr.Message, error) {
 	call.conn.releaseLeases(args.Done...)
 	return nil, nil
 }

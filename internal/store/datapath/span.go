@@ -1,4 +1,4 @@
-package server
+package datapath
 
 import (
 	"github.com/crfs/crfs/internal/rpc/crfsproto"

@@ -1,0 +1,73 @@
+package daemon
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/crfs/crfs/internal/cli/stack"
+	"github.com/crfs/crfs/internal/rpc/crfsproto"
+	"github.com/crfs/crfs/internal/rpc/link"
+	"github.com/crfs/crfs/internal/store/dataserver"
+)
+
+func (c Config) isDataServer() bool { return len(c.Join) > 0 }
+
+// checkMember reports a mistake in the settings that make a data server.
+func (c Config) checkMember() error {
+	if !c.isDataServer() {
+		if len(c.Advertise) > 0 || c.FailureDomain != "" || c.AcceptOlderNameServer {
+			return errors.New("--advertise, --failure-domain and --accept-older-name-server are for a data server; give --join too, or leave them out")
+		}
+		return nil
+	}
+	hasRules := func(e Export) bool {
+		return e.Name != "" || len(e.Allow) > 0 || e.ReadOnly || e.NoRootSquash || e.Quota != 0 || e.KeyFile != ""
+	}
+	switch {
+	case c.ClusterKeyFile == "":
+		return errors.New("--join needs --cluster-key-file, with a copy of the name server's")
+	case len(c.Listen) == 0:
+		return errors.New("a data server needs a --listen that the mounts can reach")
+	case c.NoData || c.Mirror != "" || c.Drain != Drain{} || slices.ContainsFunc(c.Exports, hasRules):
+		return errors.New("a data server has no exports, mirror, drain or --no-data of its own; set those on the name server")
+	case max(len(c.Advertise), len(c.Listen)) > crfsproto.MaxURLs:
+		return fmt.Errorf("a data server has at most %d URLs", crfsproto.MaxURLs)
+	case len(c.FailureDomain) > crfsproto.MaxText:
+		return fmt.Errorf("the name of a failure domain has at most %d bytes", crfsproto.MaxText)
+	}
+	for _, text := range slices.Concat(c.Join, c.Advertise) {
+		switch url, err := link.Parse(strings.TrimSpace(text)); {
+		case err != nil:
+			return err
+		case url.Export != "":
+			return fmt.Errorf("%s names an export, but a data server serves them all; leave the name out", text)
+		case url.Scheme != link.SHM && (url.Port == 0 || isWildcard(url)):
+			return fmt.Errorf("%s cannot be dialled; give it a host and a port", text)
+		}
+	}
+	return nil
+}
+
+func (d *Daemon) serveData(ctx context.Context, config stack.Config) error {
+	host, err := os.Hostname()
+	if err != nil {
+		return fmt.Errorf("find this host's name: %w", err)
+	}
+	member := dataserver.Config{
+		Key: config.Server.Cluster.Key, Join: d.config.Join, Advertise: d.config.Advertise,
+		Domain: cmp.Or(d.config.FailureDomain, host), AcceptOlder: d.config.AcceptOlderNameServer,
+	}
+	for i := 0; len(d.config.Advertise) == 0 && i < len(d.stack.Listeners); i++ {
+		url := d.stack.Listeners[i].URL()
+		if isWildcard(url) {
+			url.Host = host
+		}
+		member.Advertise = append(member.Advertise, url.String())
+	}
+	return d.stack.ServeData(ctx, config, member)
+}

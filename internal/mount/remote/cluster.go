@@ -1,0 +1,82 @@
+package remote
+
+import (
+	"context"
+	"errors"
+
+	"github.com/crfs/crfs/internal/rpc/crfsproto"
+	"github.com/crfs/crfs/internal/rpc/objects"
+	"github.com/crfs/crfs/internal/rpc/xdr"
+	"github.com/crfs/crfs/internal/vfs"
+)
+
+// errLone ends a call about objects to a server that has restarted without its cluster.
+var errLone = errors.New("the server has no data servers")
+
+func (fs *FS) inCluster() bool { return fs.attached.Load().terms.Features.Has(crfsproto.Objects) }
+
+func (try attempt) sendToNameServer(c *call) error {
+	if !try.terms.Features.Has(crfsproto.Objects) {
+		return errLone
+	}
+	return try.sendStep(context.Background(), c)
+}
+
+// directory is the name server, as the client of the data servers asks it.
+type directory struct{ fs *FS }
+
+func (d directory) ask(c call) error {
+	return d.fs.tryRun(context.Background(), false, func(try attempt) error { return try.sendToNameServer(&c) })
+}
+
+func (d directory) Place() (placing crfsproto.Placing, err error) {
+	err = d.ask(call{Proc: crfsproto.ProcPlace, Results: &placing, MaxResults: crfsproto.MaxPlacingBytes})
+	return placing, err
+}
+
+func (d directory) Address(server vfs.ServerID) (address crfsproto.Address, err error) {
+	err = d.ask(call{Proc: crfsproto.ProcAddress, Args: new(crfsproto.Server(server)), Results: &address, MaxResults: crfsproto.MaxAddressBytes})
+	return address, err
+}
+
+// writeObject writes a batch to a data server, and publishes it. What that cannot
+// do is left to the name server, which finds room or says why there is none.
+func (f *File) writeObject(batch vfs.Batch) (attr vfs.Attr, err error) {
+	f.large.Store(true)
+	if err := f.usable(); err != nil {
+		return attr, err
+	}
+	keep := func() (err error) {
+		attr, err = f.writeToServer(batch)
+		return err
+	}
+	publish := func(receipt crfsproto.Receipt) error {
+		args := crfsproto.PublishObject{ID: f.id, Time: batch.Time, Runs: vfs.Join(batch.Runs), Receipts: []crfsproto.Receipt{receipt}}
+		return f.askNameServer(crfsproto.ProcPublishObject, true, &args, (*crfsproto.Attr)(&attr), 0)
+	}
+	if err = f.fs.objects.Put(batch, keep, publish); errors.Is(err, objects.ErrNoServer) || errors.Is(err, errLone) {
+		err = keep()
+	}
+	return attr, err
+}
+
+func (f *File) askNameServer(proc crfsproto.Proc, changes bool, args, results xdr.Message, maxResults int) error {
+	return f.tryRun(changes, func(try attempt) error {
+		return try.sendToNameServer(&call{Proc: proc, Changes: changes, Args: args, Results: results, MaxResults: maxResults})
+	})
+}
+
+// mappedFile is an objects.File.
+type mappedFile struct{ file *File }
+
+func (m mappedFile) Map(offset int64, length int) (mapped crfsproto.Map, err error) {
+	args := crfsproto.Range{ID: m.file.id, Offset: offset, Length: length}
+	if err = m.file.askNameServer(crfsproto.ProcMap, false, &args, &mapped, crfsproto.MaxMapBytes); errors.Is(err, errLone) {
+		err = vfs.ErrLater // the next try uses READ
+	}
+	return mapped, err
+}
+
+func (m mappedFile) Read(into []byte, offset int64) (int, error) {
+	return m.file.readFromServer(into, offset)
+}

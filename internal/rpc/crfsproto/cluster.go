@@ -1,0 +1,141 @@
+package crfsproto
+
+import (
+	"github.com/crfs/crfs/internal/rpc/xdr"
+	"github.com/crfs/crfs/internal/vfs"
+)
+
+// ClusterProgram is what data servers serve, and what a name server serves to them.
+// It has no sessions, and a Right takes the place of the Header:
+//
+//	call | right | arguments... |
+//
+// A connection starts with HELLO and ATTACH, in which both ends prove a Pass.
+// READ, WRITE and the procedures of direct placement then act on the object that
+// their OpenID names, and WRITE returns a Receipt.
+const ClusterProgram = 0x2c524643
+
+// The cluster program's own procedures, for peers only.
+const (
+	ProcJoin Proc = 200 + iota // Join → Joined; to the name server
+	ProcSync                   // Sync → Report
+	ProcList                   // List → IDs
+	ProcPull                   // Pull → Receipt
+)
+
+// ClusterPayloadAt is PayloadAt for the cluster program.
+func ClusterPayloadAt(procedure uint32, prefix []byte) (offset int, ok bool) {
+	if Proc(procedure) != ProcWrite {
+		return 0, false
+	}
+	return skipWrite(prefix, rightBytes)
+}
+
+// Join asks for a place in the cluster, or takes it up again.
+type Join struct {
+	Store string // the UUID of the data server's store
+	Boot  uint64 // differs at each start
+	// Joined is what the store remembers, and zero at first.
+	Joined     Joined
+	URLs       []string
+	Domain     string
+	Survives   string
+	TotalBytes int64
+}
+
+func (j *Join) Code(c *xdr.Codec) {
+	text(c, &j.Store)
+	c.Uint64(&j.Boot)
+	j.Joined.Code(c)
+	xdr.Array(c, &j.URLs, MaxURLs, text)
+	text(c, &j.Domain)
+	text(c, &j.Survives)
+	c.Int64(&j.TotalBytes)
+}
+
+// Joined is a data server's place.
+type Joined struct {
+	Cluster string
+	Server  vfs.ServerID
+	Record  uint64 // the name server's last durable one
+}
+
+func (j *Joined) Code(c *xdr.Codec) {
+	text(c, &j.Cluster)
+	xdr.Word(c, &j.Server)
+	c.Uint64(&j.Record)
+}
+
+// MaxIDs bounds a list of objects.
+const MaxIDs = 4096
+
+// IDs is a list of objects.
+type IDs []vfs.ObjectID
+
+// MaxIDsBytes bounds the encoding of IDs.
+const MaxIDsBytes = 4 + 8*MaxIDs
+
+func (ids *IDs) Code(c *xdr.Codec) {
+	xdr.Array(c, (*[]vfs.ObjectID)(ids), MaxIDs, xdr.Hyper[vfs.ObjectID])
+}
+
+// Sync has a data server delete objects, and report. It refuses a Record lower
+// than one that it has had: that name server may not know all that is published.
+type Sync struct {
+	Record uint64
+	Delete IDs
+}
+
+func (s *Sync) Code(c *xdr.Codec) {
+	c.Uint64(&s.Record)
+	s.Delete.Code(c)
+}
+
+// Report is a data server's state after a Sync.
+type Report struct {
+	Boot                    uint64
+	TotalBytes, FreeBytes   int64
+	WrittenBytes, ReadBytes uint64 // since the boot
+	Writes                  uint32 // under way
+	Problem                 string // why it cannot take writes
+	// Fresh is objects written since the last report. With Forgot, some are left out for good.
+	Fresh  IDs
+	Forgot bool
+}
+
+// MaxReportBytes bounds the encoding of a Report.
+const MaxReportBytes = 64 + MaxText + MaxIDsBytes
+
+func (r *Report) Code(c *xdr.Codec) {
+	c.Uint64(&r.Boot)
+	c.Int64(&r.TotalBytes)
+	c.Int64(&r.FreeBytes)
+	c.Uint64(&r.WrittenBytes)
+	c.Uint64(&r.ReadBytes)
+	c.Uint32(&r.Writes)
+	text(c, &r.Problem)
+	r.Fresh.Code(c)
+	c.Bool(&r.Forgot)
+}
+
+// List asks for a data server's objects, in order.
+type List struct {
+	From  vfs.ObjectID
+	Count int
+}
+
+func (l *List) Code(c *xdr.Codec) {
+	xdr.Hyper(c, &l.From)
+	xdr.Word(c, &l.Count)
+}
+
+// Pull has a data server fetch an object from another, and keep it under a new ID.
+type Pull struct {
+	From Source
+	ID   vfs.ObjectID
+}
+
+func (p *Pull) Code(c *xdr.Codec) {
+	p.From.Code(c)
+	xdr.Hyper(c, &p.ID)
+}

@@ -1,0 +1,241 @@
+// Package cluster is a name server's side of a cluster: it admits data servers,
+// watches them, says where data may go and is, and has garbage deleted.
+//
+// The store's journal is the one record of members and of placement. An object
+// that it does not name is garbage, unless its ID is still granted to a writer.
+// Grants are kept only in memory, so after a restart the writer just writes again.
+//
+// The store's lock is taken before a Cluster's, so nothing here calls the store
+// while it holds one.
+package cluster
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"log/slog"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/crfs/crfs/internal/rpc/crfsproto"
+	"github.com/crfs/crfs/internal/rpc/link"
+	"github.com/crfs/crfs/internal/rpc/objects"
+	"github.com/crfs/crfs/internal/vfs"
+	"github.com/crfs/crfs/persist"
+)
+
+// Config says how a name server keeps its cluster.
+type Config struct {
+	Key       []byte
+	KeepsData bool          // the name server takes its share of large files
+	Lease     time.Duration // of sessions; grants last a few of them
+	Log       *slog.Logger
+}
+
+// Cluster is safe for concurrent use. A nil one is a lone server's, and may be
+// started, closed, asked for its health and told of sessions.
+type Cluster struct {
+	store     *persist.Store
+	placement persist.Placement
+	notes     persist.Export
+	config    Config
+	log       *slog.Logger
+	keys      crfsproto.Keys
+	client    *objects.Client
+	grants    grantTable
+
+	life       context.Context
+	end        context.CancelFunc
+	background sync.WaitGroup
+
+	lastWait                   atomic.Pointer[wait]
+	deletedObjects, movedBytes atomic.Uint64
+
+	recording  sync.Mutex // orders changes to members' records; taken before mu
+	collecting sync.Mutex // doomed copies are on their way to the members; taken before mu
+
+	mu      sync.RWMutex
+	members map[vfs.ServerID]*member
+}
+
+// State is where a data server stands in its cluster.
+type State string
+
+// The states that are recorded, and Away, which is Active or Retiring without an answer.
+const (
+	Active   State = "active"
+	Retiring State = "retiring" // it takes no new data, and is being emptied
+	Retired  State = "retired"  // for good
+	Replaced State = "replaced" // another store has joined from its address
+	Away     State = "away"
+)
+
+// lost reports whether it is no use to wait for the server's data.
+func (s State) lost() bool { return s == Retired || s == Replaced }
+
+// record is what the store keeps of a data server.
+type record struct {
+	Store      string   `json:"store"`
+	State      State    `json:"state"`
+	URLs       []string `json:"urls"`
+	Domain     string   `json:"domain"`
+	Survives   string   `json:"survives"`
+	TotalBytes int64    `json:"total_bytes"`
+	// WholeAtBoot is the last boot in which it was found to have all its objects.
+	WholeAtBoot uint64 `json:"whole_at_boot"`
+}
+
+const recordPrefix = "server/"
+
+// member is a data server. The Cluster's mutex guards what is not said otherwise.
+type member struct {
+	id   vfs.ServerID
+	wake chan struct{}
+	record
+
+	up                  bool
+	since               time.Time // of the last change to up
+	failure             error     // why it is not up
+	report              crfsproto.Report
+	reported            time.Time
+	writeRate, readRate float64
+	doomed              []vfs.ObjectID
+	doubtful            []vfs.ObjectID // not yet known to be published
+	unlisted            bool           // it may hold objects that are neither
+	missing             int            // copies that it should hold, and does not
+	stuck               error          // why it cannot be emptied
+
+	syncing sync.Mutex // taken before the Cluster's
+}
+
+// New gives a store its data servers. Start begins to watch them.
+func New(store *persist.Store, config Config) (*Cluster, error) {
+	c := &Cluster{
+		store: store, config: config, log: config.Log, members: map[vfs.ServerID]*member{},
+		keys: crfsproto.Keys{Key: config.Key, Cluster: store.Info().UUID},
+	}
+	var err error
+	if c.notes, err = store.Export(persist.ClusterExport); err != nil {
+		return nil, err
+	}
+	c.life, c.end = context.WithCancel(context.Background())
+	c.placement = store.SetCluster(relay{c}, config.KeepsData)
+	c.grants.init(c.placement, max(2*config.Lease, minGrantLife))
+	c.client = objects.New(relay{c}, objects.Options{Rank: crfsproto.Peer, Link: link.Options{Logger: c.log}})
+	return c, c.load()
+}
+
+func (c *Cluster) load() error {
+	root := c.notes.Root()
+	keys, err := c.notes.NoteKeys(root)
+	if err != nil {
+		return err
+	}
+	for _, key := range keys {
+		id, err := strconv.ParseUint(strings.TrimPrefix(key, recordPrefix), 10, 32)
+		if err != nil {
+			continue
+		}
+		m := newMember(vfs.ServerID(id))
+		note, err := c.notes.Note(root, key)
+		if err == nil {
+			err = json.Unmarshal(note, &m.record)
+		}
+		if err != nil {
+			return fmt.Errorf("the record of data server %d: %w", id, err)
+		}
+		c.members[m.id] = m
+		c.assumeSpace(m.id, m.record)
+	}
+	return nil
+}
+
+func newMember(id vfs.ServerID) *member {
+	return &member{id: id, wake: make(chan struct{}, 1), since: time.Now(), unlisted: true}
+}
+
+// assumeSpace stands in for a server's report, until there is one.
+func (c *Cluster) assumeSpace(id vfs.ServerID, r record) {
+	var h persist.Holding
+	if r.State == Active {
+		h.TotalBytes, h.FreeBytes = r.TotalBytes, r.TotalBytes
+	}
+	c.placement.SetSpace(id, h)
+}
+
+// update changes a member's record, and returns once that is durable. The caller holds c.recording.
+func (c *Cluster) update(m *member, change func(*record)) error {
+	r := c.recordOf(m)
+	was := r.State
+	change(&r)
+	note, _ := json.Marshal(r) // it cannot fail
+	if err := c.notes.SetNote(c.notes.Root(), recordPrefix+strconv.Itoa(int(m.id)), note); err != nil {
+		return fmt.Errorf("record data server %d: %w", m.id, err)
+	}
+	c.locked(func() { m.record, m.up = r, m.up && !r.State.lost() })
+	if r.State != was {
+		c.assumeSpace(m.id, r)
+		m.poke()
+	}
+	return nil
+}
+
+func (c *Cluster) recordOf(m *member) record {
+	c.mu.RLock()
+	defer c.mu.RUnlock()
+	return m.record
+}
+
+func (c *Cluster) locked(do func()) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	do()
+}
+
+// poke has the member's watcher look at it now.
+func (m *member) poke() {
+	select {
+	case m.wake <- struct{}{}:
+	default:
+	}
+}
+
+// all returns the members that match, in order. match runs under the lock.
+func (c *Cluster) all(match func(*member) bool) (found []*member) {
+	c.mu.RLock()
+	defer c.mu.RUnlock()
+	for _, id := range slices.Sorted(maps.Keys(c.members)) {
+		if m := c.members[id]; match(m) {
+			found = append(found, m)
+		}
+	}
+	return found
+}
+
+// Start begins the work in the background. The store's tier should be set by then.
+func (c *Cluster) Start() {
+	if c == nil {
+		return
+	}
+	for _, m := range c.all(func(m *member) bool { return m.State != Retired }) {
+		c.background.Go(func() { c.watch(m) })
+	}
+	c.background.Go(c.tidy)
+}
+
+// Close ends the work in the background, and the connections to data servers.
+func (c *Cluster) Close() {
+	if c == nil {
+		return
+	}
+	c.recording.Lock() // so no join adds a watcher after this
+	c.end()
+	c.recording.Unlock()
+	c.client.Close()
+	c.background.Wait()
+}

@@ -1,0 +1,127 @@
+package cluster
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/crfs/crfs/internal/rpc/crfsproto"
+	"github.com/crfs/crfs/internal/rpc/objects"
+	"github.com/crfs/crfs/internal/vfs"
+	"github.com/crfs/crfs/persist"
+)
+
+// relay makes the name server a client of its own data servers, on behalf of
+// callers that cannot reach them. It is the store's persist.Cluster, and the
+// objects.Directory of that client.
+type relay struct{ c *Cluster }
+
+func (r relay) Place() (crfsproto.Placing, error) { return r.c.Place(ownSession) }
+
+func (r relay) Address(id vfs.ServerID) (crfsproto.Address, error) {
+	return r.c.Address(crfsproto.Peer, id)
+}
+
+func (r relay) Put(batch vfs.Batch, keep func() error, publish func(persist.Object) error) error {
+	c := r.c
+	put := func() error {
+		return c.client.Put(batch, keep, func(receipt crfsproto.Receipt) error {
+			return c.Redeem(ownSession, batch.Runs, []crfsproto.Receipt{receipt}, publish)
+		})
+	}
+	err := put()
+	if !errors.Is(err, objects.ErrNoServer) {
+		return err
+	}
+	if c.syncAll() { // deletions may have made room
+		c.client.Refresh()
+		if err = put(); !errors.Is(err, objects.ErrNoServer) {
+			return err
+		}
+	}
+	if c.config.KeepsData {
+		return keep()
+	}
+	return fmt.Errorf("%s: %w", err.Error(), syscall.ENOSPC)
+}
+
+// syncAll brings the servers that are up, if any, up to date.
+func (c *Cluster) syncAll() bool {
+	var all sync.WaitGroup
+	up := c.all(func(m *member) bool { return m.up && m.State == Active })
+	for _, m := range up {
+		all.Go(func() { c.sync(m) })
+	}
+	all.Wait()
+	return len(up) > 0
+}
+
+func (r relay) Absent() error {
+	c := r.c
+	staying := c.all(func(m *member) bool { return m.State == Active })
+	if len(staying) == 0 && !c.config.KeepsData {
+		return c.waitFor(vfs.NameServer)
+	}
+	for _, m := range staying {
+		if c.stateOf(m.id) == Away || c.client.Failing(m.id) {
+			return c.waitFor(m.id)
+		}
+	}
+	return nil
+}
+
+func (r relay) Get(parts []vfs.Part, into []byte, offset int64) error {
+	c := r.c
+	sourced := c.sourced(parts)
+	for i, part := range parts {
+		if len(sourced[i].Sources) > 0 {
+			continue
+		}
+		if at := slices.IndexFunc(part.Copies, func(stored vfs.Copy) bool { return !c.stateOf(stored.Server).lost() }); at >= 0 {
+			return c.waitFor(part.Copies[at].Server)
+		}
+		return fmt.Errorf("its data was on server %d, which has left the cluster", part.Copies[0].Server)
+	}
+	err := c.client.Get(c.life, sourced, into, offset)
+	if failure, ok := errors.AsType[*objects.FetchError](err); ok && !failure.Damaged() {
+		return c.waitFor(failure.Server)
+	}
+	return err
+}
+
+// wait is a call that was deferred for want of a server. That of the name
+// server's own ID found no data server at all.
+type wait struct {
+	server vfs.ServerID
+	when   time.Time
+}
+
+// waitShown is how long a wait shows after the last try. A stock NFS client asks again after 5 s.
+const waitShown = 6 * time.Second
+
+func (c *Cluster) waitFor(server vfs.ServerID) error {
+	w := &wait{server, time.Now()}
+	c.lastWait.Store(w)
+	return w.err()
+}
+
+func (w *wait) err() error {
+	if w.server == vfs.NameServer {
+		return fmt.Errorf("%w: none has joined", vfs.ErrAway)
+	}
+	return fmt.Errorf("%w: server %d is away", vfs.ErrAway, w.server)
+}
+
+// Health returns which server calls are waiting for, or nil.
+func (c *Cluster) Health() error {
+	if c == nil {
+		return nil
+	}
+	if w := c.lastWait.Load(); w != nil && time.Since(w.when) < waitShown {
+		return w.err()
+	}
+	return nil
+}

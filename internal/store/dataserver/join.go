@@ -1,0 +1,152 @@
+package dataserver
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/crfs/crfs/internal/rpc/crfsproto"
+	"github.com/crfs/crfs/internal/rpc/link"
+	"github.com/crfs/crfs/internal/rpc/objects"
+	"github.com/crfs/crfs/internal/sys/chans"
+	"github.com/crfs/crfs/internal/vfs"
+	"github.com/crfs/crfs/persist"
+)
+
+const (
+	joinEvery = 500 * time.Millisecond
+	// neglect is how long the name server may leave this server alone before it is asked why.
+	neglect = 3 * time.Second
+)
+
+// Join takes a place in the cluster for a store that has not been written to yet,
+// so it suits [persist.Options]. It waits for a name server that is away.
+func (s *Server) Join(ctx context.Context, info persist.Info) error {
+	if len(info.Exports) > 0 {
+		return errors.New("this store holds a namespace, and a data server needs one of its own; check the path, or destroy its files with 'crfsd format --force'")
+	}
+	was := crfsproto.Joined(info.Member)
+	if s.uuid = info.UUID; s.config.AcceptOlder {
+		was.Record = 0
+	}
+	for told := ""; ; {
+		joined, err := s.join(ctx, was, info.CapacityBytes)
+		switch {
+		case err == nil:
+			s.keys.Cluster, s.id, s.record = joined.Cluster, joined.Server, joined.Record
+			return nil
+		case errors.Is(err, objects.ErrStranger):
+			return fmt.Errorf("cannot join: %w; give it and this server the same --cluster-key-file", err)
+		case !errors.Is(err, vfs.ErrLater) && objects.Answered(err):
+			return fmt.Errorf("cannot join: %w", err)
+		case err.Error() != told:
+			told = err.Error()
+			s.log.Warn("waiting for the name server", "why", err)
+		}
+		if !chans.Sleep(ctx.Done(), joinEvery) {
+			return fmt.Errorf("stopped while waiting for the name server: %w", err)
+		}
+	}
+}
+
+func (s *Server) join(ctx context.Context, was crfsproto.Joined, totalBytes int64) (joined crfsproto.Joined, err error) {
+	args := crfsproto.Join{
+		Store: s.uuid, Boot: s.boot, Joined: was,
+		URLs: s.config.Advertise, Domain: s.config.Domain, Survives: s.config.Survives, TotalBytes: totalBytes,
+	}
+	err = s.name.call(ctx, &crfsproto.Call{Proc: crfsproto.ProcJoin, Args: &args, Results: &joined, MaxResults: 16 + crfsproto.MaxText})
+	return joined, err
+}
+
+// AwaitContact gives the name server a moment to call, after which writes can come.
+func (s *Server) AwaitContact(ctx context.Context) {
+	select {
+	case <-s.contacted:
+	case <-time.After(neglect):
+	case <-ctx.Done():
+	}
+}
+
+// stayJoined joins again whenever the name server has stopped calling. That one
+// may have forgotten this server, or retired it.
+func (s *Server) stayJoined() {
+	for chans.Sleep(s.life.Done(), 2*joinEvery) {
+		if time.Since(time.Unix(0, s.lastSync.Load())) < neglect {
+			continue
+		}
+		s.syncing.Lock()
+		was := crfsproto.Joined{Cluster: s.keys.Cluster, Server: s.id, Record: s.record}
+		s.syncing.Unlock()
+		_, err := s.join(s.life, was, s.store.Info().CapacityBytes)
+		switch {
+		case errors.Is(err, crfsproto.ErrRetired):
+			s.log.Info("this data server has been retired")
+			s.end(err)
+			return
+		case s.life.Err() != nil:
+			return
+		case err == nil && time.Since(time.Unix(0, s.lastSync.Load())) < 4*neglect:
+			continue
+		case err == nil:
+			err = fmt.Errorf("it cannot reach this server at %v; check --advertise", s.config.Advertise)
+		}
+		err = fmt.Errorf("out of touch with the name server: %w", err)
+		if last := s.estranged.Swap(&err); last == nil || (*last).Error() != err.Error() {
+			s.log.Warn("keeping every object until the name server is back", "why", err)
+		}
+	}
+}
+
+// nameServer is a connection to it, made when needed. It is the objects.Directory
+// through which this server finds the others.
+type nameServer struct {
+	life    context.Context
+	address crfsproto.Address
+	options objects.Options
+
+	mu   sync.Mutex
+	conn *objects.Conn
+}
+
+func (n *nameServer) call(ctx context.Context, call *crfsproto.Call) error {
+	conn, err := n.connect(ctx)
+	if err != nil {
+		return err
+	}
+	return conn.Send(ctx, call)
+}
+
+func (n *nameServer) connect(ctx context.Context) (*objects.Conn, error) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.conn != nil && !chans.Closed(n.conn.Done()) {
+		return n.conn, nil
+	}
+	if n.life.Err() != nil {
+		return nil, link.ErrClosed
+	}
+	conn, err := objects.Dial(ctx, n.address, n.options)
+	if err == nil {
+		n.conn = conn
+	}
+	return conn, err
+}
+
+func (n *nameServer) close() {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.conn != nil {
+		n.conn.Close()
+	}
+}
+
+func (*nameServer) Place() (crfsproto.Placing, error) {
+	return crfsproto.Placing{}, errors.ErrUnsupported
+}
+
+func (n *nameServer) Address(id vfs.ServerID) (address crfsproto.Address, err error) {
+	err = n.call(n.life, &crfsproto.Call{Proc: crfsproto.ProcAddress, Args: new(crfsproto.Server(id)), Results: &address, MaxResults: crfsproto.MaxAddressBytes})
+	return address, err
+}
