@@ -5,6 +5,7 @@ import (
 
 	"github.com/crfs/crfs/internal/mount/remote"
 	"github.com/crfs/crfs/internal/rpc/link"
+	"github.com/crfs/crfs/internal/rpc/transfer"
 	"github.com/crfs/crfs/internal/store/medium/sim"
 	"github.com/crfs/crfs/internal/testenv/inproc"
 	"github.com/crfs/crfs/internal/vfs"
