@@ -17,7 +17,15 @@ import (
 // Write implements vfs.File. Unless the request is unstable, the bytes are
 // durable when it returns.
 func (f File) Write(batch vfs.Batch) (vfs.Attr, error) {
-	res, err := f.view.write(batch, f.mapWrite)
+	if f.view.store.spreads(batch.Runs) {
+		res, err := f.view.write(batch, f.mapWrite)
+		return res.attr, err
+	}
+	if err := batch.Verify(); err != nil {
+		return vfs.Attr{}, err
+	}
+	// Unlike write, this keeps the recorder off the heap.
+	res, err := f.view.withRoom(int64(len(batch.Data)), func() (result, error) { return f.view.writeHere(batch, f.mapWrite) })
 	return res.attr, err
 }
 
