@@ -22,6 +22,10 @@ func newApp() *cli.App {
 
 Example:
   crfsd serve --store /dev/dax0.0 --listen rdma://:20049 --listen tcp://:2049 --allow 10.0.0.0/24`,
-		Commands: []*cli.Command{serveCommand(), formatCommand(), infoCommand(), checkCommand(), promoteCommand(), detachCommand(), demoteCommand(), keygenCommand()},
+		Commands: []*cli.Command{
+			serveCommand(), statusCommand(), retireCommand(),
+			formatCommand(), infoCommand(), checkCommand(),
+			promoteCommand(), detachCommand(), demoteCommand(), keygenCommand(),
+		},
 	}
 }

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -14,8 +15,8 @@ import (
 
 	"github.com/crfs/crfs/internal/cli/cmdline"
 	"github.com/crfs/crfs/internal/cli/daemon"
-	"github.com/crfs/crfs/internal/cli/monitor"
 	"github.com/crfs/crfs/internal/cli/size"
+	"github.com/crfs/crfs/internal/store/dataserver"
 )
 
 func serveCommand() *cli.Command {
@@ -76,13 +77,6 @@ func runServe(c *cli.Context) error {
 	if c.Bool("dry-run") {
 		return cmdline.PrintJSON(c, config)
 	}
-	var endpoint *monitor.Endpoint
-	if config.Metrics != "" {
-		if endpoint, err = monitor.Listen(config.Metrics); err != nil {
-			return err
-		}
-		defer endpoint.Close()
-	}
 	ctx, stop := signal.NotifyContext(c.Context, syscall.SIGTERM, syscall.SIGINT)
 	defer stop()
 	signal.Ignore(syscall.SIGPIPE) // losing the log must not end the server
@@ -92,11 +86,14 @@ func runServe(c *cli.Context) error {
 		runtime.GOMAXPROCS(runtime.GOMAXPROCS(0) + 4)
 	}
 	d, err := daemon.Start(ctx, config, logger)
-	if err != nil {
+	switch {
+	case ctx.Err() != nil && errors.Is(err, context.Canceled):
+		logger.Info("stopping", "why", err)
+		return nil
+	case errors.Is(err, dataserver.ErrRefused):
+		return cmdline.Usage(err) // so that a service manager does not try again
+	case err != nil:
 		return err
-	}
-	if endpoint != nil {
-		endpoint.Serve("crfsd", func() []monitor.Sample { return monitor.Flatten(d.Stats()) }, d.Health)
 	}
 	for _, command := range d.MountCommands() {
 		if _, err := fmt.Fprintln(c.App.Writer, command); err != nil {

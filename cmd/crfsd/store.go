@@ -11,10 +11,12 @@ import (
 	"github.com/urfave/cli/v2"
 
 	"github.com/crfs/crfs/internal/cli/cmdline"
+	"github.com/crfs/crfs/internal/cli/daemon"
 	"github.com/crfs/crfs/internal/cli/size"
 	"github.com/crfs/crfs/internal/cli/stack"
 	"github.com/crfs/crfs/internal/store/medium"
 	"github.com/crfs/crfs/internal/store/mirror"
+	"github.com/crfs/crfs/internal/vfs"
 	"github.com/crfs/crfs/persist"
 )
 
@@ -26,12 +28,24 @@ func sizeFlag() cli.Flag {
 	return cmdline.SizeFlag("size", 0, "create a missing store with `SIZE`, or format a blank device")
 }
 
+func configFlag() cli.Flag {
+	return &cli.StringFlag{Name: "config", Usage: "take the store's path from the server's TOML `FILE`"}
+}
+
 func storePath(c *cli.Context) (string, error) {
-	if c.String("store") == "" {
+	path := c.String("store")
+	if path == "" && c.IsSet("config") {
+		config, err := daemon.Load(c.String("config"))
+		if err != nil {
+			return "", cmdline.Usage(err)
+		}
+		path = config.Store
+	}
+	if path == "" {
 		return "", cmdline.Usage(errors.New("no store is named; give --store PATH"))
 	}
 	_, err := cmdline.Operands(c)
-	return c.String("store"), err
+	return path, err
 }
 
 // withMedium runs use on the medium of a store that no server has open.
@@ -96,6 +110,9 @@ type storeInfo struct {
 	Checkpoints   int         `json:"checkpoints"`
 	Exports       []string    `json:"exports"`
 	Mirror        string      `json:"mirror"`
+	// A name server's UUID is its cluster's.
+	Cluster    string       `json:"cluster,omitempty"`
+	DataServer vfs.ServerID `json:"data_server,omitzero"`
 }
 
 func runInfo(c *cli.Context) error {
@@ -118,7 +135,7 @@ func runInfo(c *cli.Context) error {
 		for _, name := range store.Exports {
 			info.Exports = append(info.Exports, "/"+name)
 		}
-		return cmdline.Print(c, info, cmdline.Table([][]string{
+		rows := [][]string{
 			{"store", fmt.Sprintf("%s (%s, %v)", info.Path, info.Medium, size.Bytes(info.SizeBytes))},
 			{"survives", info.Survives},
 			{"uuid", info.UUID},
@@ -128,20 +145,29 @@ func runInfo(c *cli.Context) error {
 			{"checkpoints", strconv.Itoa(info.Checkpoints)},
 			{"exports", strings.Join(info.Exports, " ")},
 			{"mirror", info.Mirror},
-		}))
+		}
+		if info.Cluster, info.DataServer = store.Member.Cluster, store.Member.Server; info.Cluster != "" {
+			rows = append(rows, []string{"data server", fmt.Sprintf("%d, of the name server with uuid %s", info.DataServer, info.Cluster)})
+		}
+		return cmdline.Print(c, info, cmdline.Table(rows))
 	})
 }
 
 func checkCommand() *cli.Command {
 	return &cli.Command{
 		Name:  "check",
-		Usage: "verify the structure and every checksum of a store that is not being served",
-		Description: `Names each damaged file. Exits with 5 if it finds damage, unless it repairs it.
+		Usage: "verify the structure and every checksum of a store, or the objects of a running cluster",
+		Description: `On a store that is not being served, it names each damaged file. It exits with 5
+if it finds damage, unless it repairs it.
+
+On the store of a running name server, it compares the extents with the objects
+on every data server. It exits with 5 if some are missing, and otherwise with 3
+if a data server cannot be asked.
 
 Examples:
   crfsd check --store /dev/dax0.0
   crfsd check --store /dev/dax0.0 --repair`,
-		Flags:  []cli.Flag{storeFlag(), &cli.BoolFlag{Name: "repair", Usage: "move damaged files to lost+found, and salvage the rest"}, cmdline.JSONFlag()},
+		Flags:  []cli.Flag{storeFlag(), configFlag(), &cli.BoolFlag{Name: "repair", Usage: "move damaged files to lost+found, and salvage the rest"}, cmdline.JSONFlag()},
 		Action: runCheck,
 	}
 }
@@ -160,8 +186,12 @@ type damage struct {
 }
 
 func runCheck(c *cli.Context) error {
+	store, err := storePath(c)
+	if err != nil {
+		return err
+	}
 	var found persist.Report
-	err := withMedium(c, !c.Bool("repair"), func(m medium.Medium) (err error) {
+	err = withMedium(c, !c.Bool("repair"), func(m medium.Medium) (err error) {
 		if err := mirror.CheckUnmirrored(m); err != nil && c.Bool("repair") {
 			return err
 		}
@@ -170,6 +200,9 @@ func runCheck(c *cli.Context) error {
 		found, err = persist.Check(m, c.Bool("repair"))
 		return err
 	})
+	if errors.Is(err, medium.ErrInUse) && !c.Bool("repair") {
+		return checkServed(c, store, err)
+	}
 	if err != nil {
 		return err
 	}
@@ -183,7 +216,7 @@ func runCheck(c *cli.Context) error {
 	}
 	err = cmdline.Print(c, report, report.String())
 	if err == nil && len(report.Damage) > 0 && !report.Repaired {
-		return fmt.Errorf("%s: %w; --repair salvages the rest", c.String("store"), persist.ErrDamaged)
+		return fmt.Errorf("%s: %w; --repair salvages the rest", store, persist.ErrDamaged)
 	}
 	return err
 }

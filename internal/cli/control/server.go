@@ -22,8 +22,10 @@ const (
 	socketTimeout   = 10 * time.Second
 )
 
-// Server answers the commands for one mount.
+// Server answers the commands for one mount or store.
 type Server struct {
+	outdated    string // the format of why it refuses an unknown command
+	strangers   string // why it refuses other users
 	allowOthers bool
 	handlers    map[string]handler
 
@@ -44,7 +46,18 @@ type answer func(context.Context, Caller, *gob.Encoder) error
 // NewServer returns a server that admits root and the mount's owner, and every
 // other user if allowOthers is set.
 func NewServer(allowOthers bool) *Server {
-	return &Server{allowOthers: allowOthers, handlers: map[string]handler{}}
+	return &Server{
+		outdated: "this mount does not offer %q; mount it again with this version of crfs", allowOthers: allowOthers,
+		strangers: "this mount belongs to another user, and lacks --allow-other", handlers: map[string]handler{},
+	}
+}
+
+// NewStoreServer returns a server for an address of [Store]. It admits root and this process's user.
+func NewStoreServer() *Server {
+	return &Server{
+		outdated:  "the running server does not offer %q; restart it with this version of crfsd",
+		strangers: "the server takes commands only from root and its own user", handlers: map[string]handler{},
+	}
 }
 
 // Handle has s answer the command with serve. Call it before Listen. The
@@ -144,7 +157,7 @@ func (s *Server) receive(caller Caller, request io.Reader) (answer, error) {
 	}
 	decode, known := s.handlers[name]
 	if !known {
-		message := fmt.Sprintf("this mount does not offer %q; mount it again with this version of crfs", name)
+		message := fmt.Sprintf(s.outdated, name)
 		return refuse(outcome{Message: message}), in.DecodeValue(reflect.Value{})
 	}
 	run, err := decode(in)
@@ -152,7 +165,7 @@ func (s *Server) receive(caller Caller, request io.Reader) (answer, error) {
 	case !s.present():
 		run = refuse(outcome{Message: "the mount is gone", Gone: true})
 	case !s.allowOthers && caller.UID != 0 && caller.UID != s.owner:
-		run = refuse(outcome{Message: "this mount belongs to another user, and lacks --allow-other", Errno: syscall.EACCES})
+		run = refuse(outcome{Message: s.strangers, Errno: syscall.EACCES})
 	}
 	return run, err
 }

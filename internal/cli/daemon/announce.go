@@ -1,12 +1,10 @@
 package daemon
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"net/netip"
-	"os"
 	"slices"
 	"strings"
 	"time"
@@ -64,8 +62,7 @@ func (d *Daemon) asClientsSeeIt(url link.URL) link.URL {
 	}
 	url.Host = "localhost"
 	if url.Scheme == link.RDMA || slices.ContainsFunc(d.config.Exports, func(e Export) bool { return len(e.Allow) > 0 }) {
-		name, _ := os.Hostname() // without one, localhost is all there is
-		url.Host = cmp.Or(name, url.Host)
+		url.Host = hostName()
 	}
 	return url
 }

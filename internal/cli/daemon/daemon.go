@@ -1,14 +1,20 @@
 // Package daemon runs crfsd from a [Config]. To a [stack.Stack] it adds the
-// configuration file, rpcbind, and the failover of a mirrored pair.
+// configuration file, rpcbind, metrics, the control socket, and the failover of a mirrored pair.
 package daemon
 
 import (
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"os"
 	"path/filepath"
+	"sync"
+	"sync/atomic"
+	"time"
 
+	"github.com/crfs/crfs/internal/cli/control"
+	"github.com/crfs/crfs/internal/cli/monitor"
 	"github.com/crfs/crfs/internal/cli/size"
 	"github.com/crfs/crfs/internal/cli/stack"
 	"github.com/crfs/crfs/internal/rpc/oncrpc"
@@ -22,6 +28,14 @@ type Daemon struct {
 	stack        *stack.Stack
 	registration *portmap.Registration
 	replica      *replica // nil without a mirror
+	commands     *control.Server
+	endpoint     *monitor.Endpoint // nil without metrics
+
+	began             time.Time
+	started, stopping chan struct{}
+	measuring         sync.WaitGroup
+	rates             atomic.Pointer[traffic]
+	unjoined          atomic.Pointer[error] // why a data server's start takes so long
 }
 
 // Start returns once the server answers. If it fails, it has created nothing.
@@ -30,16 +44,23 @@ func Start(ctx context.Context, config Config, log *slog.Logger) (*Daemon, error
 	if err := config.Check(); err != nil {
 		return nil, err
 	}
-	layers, err := stack.Open(config.Store, config.Size)
-	if err != nil {
-		return nil, err
+	d := &Daemon{config: config, log: log, began: time.Now(), started: make(chan struct{}), stopping: make(chan struct{})}
+	var err error
+	if config.Metrics != "" {
+		if d.endpoint, err = monitor.Listen(config.Metrics); err != nil {
+			return nil, err
+		}
 	}
-	d := &Daemon{config: config, log: log, stack: layers}
+	if d.stack, err = stack.Open(config.Store, config.Size); err != nil {
+		return nil, errors.Join(err, d.stopAnswering())
+	}
 	if err := d.serve(ctx); err != nil {
-		return nil, errors.Join(err, layers.Abandon())
+		return nil, errors.Join(err, d.stopAnswering(), d.stack.Abandon())
 	}
+	close(d.started)
+	d.measuring.Go(d.measure)
 	d.register()
-	info := layers.Device.Info()
+	info := d.stack.Device.Info()
 	log.Info("serving", "store", info.Path, "medium", info.Kind, "size", size.Bytes(info.SizeBytes).String(), "survives", info.Survives)
 	return d, nil
 }
@@ -59,7 +80,20 @@ func (d *Daemon) serve(ctx context.Context) error {
 		return err
 	}
 	if d.config.Mirror != "" {
-		return d.startReplica()
+		if d.replica, err = d.newReplica(); err != nil {
+			return err
+		}
+	}
+	// What follows may wait for another server, and the operator must be able to ask why.
+	if err := d.takeCommands(); err != nil {
+		return err
+	}
+	if d.endpoint != nil {
+		d.endpoint.Serve("crfsd", func() []monitor.Sample { return monitor.Flatten(d.Stats()) }, d.Health)
+	}
+	if d.replica != nil {
+		d.replica.start(d.stack)
+		return nil
 	}
 	config, err := d.config.stackConfig(d.log)
 	if err != nil {
@@ -85,7 +119,11 @@ func (d *Daemon) Health() error {
 	if err := d.replica.health(); err != nil {
 		return err
 	}
-	return d.stack.Health()
+	err := d.stack.Health()
+	if why := d.unjoined.Load(); why != nil && errors.Is(err, stack.ErrNotServing) {
+		return fmt.Errorf("waiting for the name server: %w", *why)
+	}
+	return err
 }
 
 // Done is closed if the server can go on no longer, or has been retired. Close then says why.
@@ -102,5 +140,18 @@ func (d *Daemon) Done() <-chan struct{} {
 // Close stops the server. Clients keep their sessions for its next start.
 func (d *Daemon) Close() error {
 	d.unregister()
-	return errors.Join(d.replica.stop(), d.stack.Close())
+	return errors.Join(d.replica.stop(), d.stopAnswering(), d.stack.Close())
+}
+
+// stopAnswering closes the operator's ways in.
+func (d *Daemon) stopAnswering() error {
+	close(d.stopping)
+	d.measuring.Wait()
+	if d.endpoint != nil {
+		d.endpoint.Close()
+	}
+	if d.commands == nil {
+		return nil
+	}
+	return d.commands.Close()
 }

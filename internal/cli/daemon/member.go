@@ -1,11 +1,9 @@
 package daemon
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"slices"
 	"strings"
 
@@ -54,20 +52,8 @@ func (c Config) checkMember() error {
 }
 
 func (d *Daemon) serveData(ctx context.Context, config stack.Config) error {
-	host, err := os.Hostname()
-	if err != nil {
-		return fmt.Errorf("find this host's name: %w", err)
-	}
-	member := dataserver.Config{
-		Key: config.Server.Cluster.Key, Join: d.config.Join, Advertise: d.config.Advertise,
-		Domain: cmp.Or(d.config.FailureDomain, host), AcceptOlder: d.config.AcceptOlderNameServer,
-	}
-	for i := 0; len(d.config.Advertise) == 0 && i < len(d.stack.Listeners); i++ {
-		url := d.stack.Listeners[i].URL()
-		if isWildcard(url) {
-			url.Host = host
-		}
-		member.Advertise = append(member.Advertise, url.String())
-	}
-	return d.stack.ServeData(ctx, config, member)
+	return d.stack.ServeData(ctx, config, dataserver.Config{
+		Key: config.Server.Cluster.Key, Join: d.config.Join, Advertise: d.advertised(), Domain: d.domain(),
+		AcceptOlder: d.config.AcceptOlderNameServer, Waiting: func(why error) { d.unjoined.Store(&why) },
+	})
 }

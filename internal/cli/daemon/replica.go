@@ -19,11 +19,10 @@ import (
 // replica makes the daemon one server of a mirrored pair. Its node opens and
 // closes the store as the server's role changes.
 type replica struct {
-	node    *failover.Node
-	control *control.Server
-	cancel  context.CancelFunc
-	ended   chan struct{}
-	err     error // set before ended is closed
+	node   *failover.Node
+	cancel context.CancelFunc
+	ended  chan struct{}
+	err    error // set before ended is closed
 }
 
 func (c Config) pairConfig() (failover.Config, error) {
@@ -58,41 +57,30 @@ func (c Config) pairConfig() (failover.Config, error) {
 	return config, config.Check()
 }
 
-func (d *Daemon) startReplica() error {
+func (d *Daemon) newReplica() (*replica, error) {
 	config, err := d.config.pairConfig()
 	if err != nil {
-		return err
+		return nil, err
 	}
 	config.Logger = d.log
-	r := &replica{control: control.NewServer(false), ended: make(chan struct{})}
-	if r.node, err = failover.New(d.stack.Device, replicaStore{d}, config); err != nil {
-		return err
-	}
-	promoteCommand.Handle(r.control, func(ctx context.Context, _ control.Caller, force bool) (bool, error) {
-		return true, r.node.Promote(ctx, force)
-	})
-	detachCommand.Handle(r.control, func(ctx context.Context, _ control.Caller, _ bool) (bool, error) {
-		return true, r.node.Detach(ctx)
-	})
-	addresses, err := control.Store(d.config.Store)
+	node, err := failover.New(d.stack.Device, replicaStore{d}, config)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	present := func() bool { return true } // the store is open for as long as this listens
-	if err := r.control.Listen(addresses[0], present); err != nil {
-		return err
-	}
+	return &replica{node: node, ended: make(chan struct{})}, nil
+}
+
+// start returns once the server has its role.
+func (r *replica) start(layers *stack.Stack) {
 	var ctx context.Context
 	ctx, r.cancel = context.WithCancel(context.Background())
-	d.replica = r
-	d.stack.Serve(r.node)
+	layers.Serve(r.node)
 	go func() {
 		r.err = r.node.Run(ctx)
 		close(r.ended)
 		r.cancel()
 	}()
 	r.node.AwaitRole(ctx)
-	return nil
 }
 
 func (r *replica) stop() error {
@@ -101,7 +89,7 @@ func (r *replica) stop() error {
 	}
 	r.cancel()
 	<-r.ended
-	return errors.Join(r.err, r.control.Close())
+	return r.err
 }
 
 func (r *replica) health() error {
@@ -162,12 +150,6 @@ func (s replicaServer) Scrub(ctx context.Context) { scrub(ctx, s.store) }
 
 func (s replicaServer) Close() error { return s.stack.CloseStore() }
 
-// Both take a flag, which only promote heeds, and answer true.
-var (
-	promoteCommand = control.Command[bool, bool]{Name: "promote"}
-	detachCommand  = control.Command[bool, bool]{Name: "detach"}
-)
-
 // Promote makes the mirror's copy at path the primary, whether or not its server runs.
 func Promote(ctx context.Context, path string, force bool) error {
 	return order(ctx, path, promoteCommand, force, func(m medium.Medium) error { return failover.Promote(m, force) })
@@ -188,14 +170,8 @@ func order(ctx context.Context, path string, command control.Command[bool, bool]
 	if !errors.Is(openErr, medium.ErrInUse) {
 		return openErr
 	}
-	addresses, err := control.Store(path)
-	if err != nil {
+	if _, err := call(ctx, path, command, flag); !errors.Is(err, notRunning{path}) {
 		return err
-	}
-	for _, address := range addresses {
-		if _, err := command.Call(ctx, address, flag); !errors.Is(err, control.ErrNoProcess) {
-			return err
-		}
 	}
 	return fmt.Errorf("%s is %w, which is no crfsd with --mirror in this network namespace; stop that process, or run this beside it as its user", path, medium.ErrInUse)
 }

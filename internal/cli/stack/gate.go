@@ -7,7 +7,8 @@ import (
 	"github.com/crfs/crfs/internal/rpc/oncrpc"
 )
 
-var errNotServing = errors.New("the server is not serving")
+// ErrNotServing means that no store is open.
+var ErrNotServing = errors.New("the server is not serving")
 
 // gate is what the listeners serve. It lets them be open before the store is.
 type gate struct {
@@ -22,7 +23,7 @@ func newGate() *gate { return &gate{started: make(chan struct{})} }
 
 func (g *gate) Admit(peer oncrpc.Peer) (oncrpc.Handler, error) {
 	if <-g.started; g.service == nil {
-		return nil, errNotServing
+		return nil, ErrNotServing
 	}
 	return g.service.Admit(peer)
 }

@@ -17,7 +17,7 @@ func (refuser) Admit(oncrpc.Peer) (oncrpc.Handler, error) { return nil, errReach
 func TestAnEarlyConnectionWaitsForTheStartToEnd(t *testing.T) {
 	for want, end := range map[error]func(*Stack) error{
 		errReached:    func(s *Stack) error { s.gate.open(refuser{}); return nil },
-		errNotServing: (*Stack).stop,
+		ErrNotServing: (*Stack).stop,
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			s, answer := &Stack{gate: newGate()}, make(chan error, 1)

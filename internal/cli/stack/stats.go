@@ -40,7 +40,7 @@ func (s *Stack) Health() error {
 	defer s.mu.Unlock()
 	switch {
 	case s.serving == nil:
-		return errNotServing
+		return ErrNotServing
 	case s.serving.Data != nil:
 		return s.serving.Data.Health()
 	}

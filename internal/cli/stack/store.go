@@ -3,6 +3,7 @@ package stack
 import (
 	"context"
 	"errors"
+	"sync"
 
 	"github.com/crfs/crfs/internal/store/dataserver"
 	"github.com/crfs/crfs/internal/store/medium"
@@ -25,6 +26,8 @@ type Store struct {
 	Store  *persist.Store
 	Server *server.Server
 	Data   *dataserver.Server
+
+	holders sync.WaitGroup
 }
 
 // Serving returns the open store, or nil.
@@ -32,6 +35,18 @@ func (s *Stack) Serving() *Store {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.serving
+}
+
+// Hold returns the open store, or nil, and keeps it open until release. Its
+// server may be closed meanwhile, which ends whatever waits for another.
+func (s *Stack) Hold() (opened *Store, release func()) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.serving == nil {
+		return nil, func() {}
+	}
+	s.serving.holders.Add(1)
+	return s.serving, s.serving.holders.Done
 }
 
 func (s *Stack) setServing(opened *Store) {
@@ -114,11 +129,15 @@ func (s *Stack) CloseStore() error {
 	opened := s.serving
 	s.serving = nil
 	s.mu.Unlock()
+	var err error
 	switch {
 	case opened == nil:
 		return nil
 	case opened.Data != nil:
-		return errors.Join(opened.Data.Close(), opened.Store.Close())
+		err = opened.Data.Close()
+	default:
+		err = opened.Server.Close()
 	}
-	return errors.Join(opened.Server.Close(), opened.Store.Close())
+	opened.holders.Wait()
+	return errors.Join(err, opened.Store.Close())
 }

@@ -24,7 +24,11 @@ func (c *Cluster) Retire(id vfs.ServerID, force bool) error {
 	if len(found) == 0 {
 		return vfs.Errorf(syscall.ENODEV, "the cluster has no data server %d", id)
 	}
-	m, held := found[0], c.placement.Holding(id)
+	m := found[0]
+	if c.stateOf(id) == Away { // it may only not have been asked yet, and must not be given up for that
+		c.sync(m)
+	}
+	held := c.placement.Holding(id)
 	var state State
 	var stuck bool
 	c.locked(func() { state, stuck = m.state(), m.stuck != nil })

@@ -22,7 +22,7 @@ type Server struct {
 	TotalBytes  int64 `json:"total_bytes"`
 	FreeBytes   int64 `json:"free_bytes"`
 	StoredBytes int64 `json:"stored_bytes"` // in objects that files need
-	Objects     int64 `json:"objects"`
+	Objects     int64 `json:"objects,omitzero"`
 
 	WriteRate float64 `json:"write_bytes_per_second"`
 	ReadRate  float64 `json:"read_bytes_per_second"`

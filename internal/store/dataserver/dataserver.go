@@ -31,6 +31,8 @@ type Config struct {
 	// that it has forgotten are then deleted.
 	AcceptOlder bool
 	DataPath    datapath.Config
+	// Waiting, unless nil, is told why Join has yet to succeed.
+	Waiting func(why error)
 }
 
 // Server is safe for concurrent use.

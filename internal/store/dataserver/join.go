@@ -21,11 +21,14 @@ const (
 	neglect = 3 * time.Second
 )
 
+// ErrRefused marks a failure to join that trying again would not cure.
+var ErrRefused = errors.New("cannot join")
+
 // Join takes a place in the cluster for a store that has not been written to yet,
 // so it suits [persist.Options]. It waits for a name server that is away.
 func (s *Server) Join(ctx context.Context, info persist.Info) error {
 	if len(info.Exports) > 0 {
-		return errors.New("this store holds a namespace, and a data server needs one of its own; check the path, or destroy its files with 'crfsd format --force'")
+		return fmt.Errorf("%w: this store holds a namespace, and a data server needs one of its own; check the path, or destroy its files with 'crfsd format --force'", ErrRefused)
 	}
 	was := crfsproto.Joined(info.Member)
 	if s.uuid = info.UUID; s.config.AcceptOlder {
@@ -38,15 +41,18 @@ func (s *Server) Join(ctx context.Context, info persist.Info) error {
 			s.keys.Cluster, s.id, s.record = joined.Cluster, joined.Server, joined.Record
 			return nil
 		case errors.Is(err, objects.ErrStranger):
-			return fmt.Errorf("cannot join: %w; give it and this server the same --cluster-key-file", err)
+			return fmt.Errorf("%w: %w; --join must name a name server, with the same --cluster-key-file", ErrRefused, err)
 		case !errors.Is(err, vfs.ErrLater) && objects.Answered(err):
-			return fmt.Errorf("cannot join: %w", err)
+			return fmt.Errorf("%w: %w", ErrRefused, err)
 		case err.Error() != told:
 			told = err.Error()
 			s.log.Warn("waiting for the name server", "why", err)
+			if s.config.Waiting != nil {
+				s.config.Waiting(err)
+			}
 		}
 		if !chans.Sleep(ctx.Done(), joinEvery) {
-			return fmt.Errorf("stopped while waiting for the name server: %w", err)
+			return fmt.Errorf("stopped while waiting for the name server: %w (%w)", ctx.Err(), err)
 		}
 	}
 }
