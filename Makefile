@@ -12,7 +12,7 @@ BIN ?= bin
 CFLAGS ?= -O2 -g
 C_RULES = -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -Wconversion -Wshadow -Werror
 
-.PHONY: build library mount test test-compat test-race test-torch test-vm lint bench bench-store dist clean
+.PHONY: build library mount test test-cluster test-compat test-race test-torch test-vm lint bench bench-store dist clean
 
 # Without a C compiler there is no library, and "crfs run" says so.
 build: $(if $(shell command -v $(CC)),library)
@@ -34,6 +34,10 @@ mount: build
 test:
 	go test -count=1 -vet=off -timeout 30m ./test ./persist
 	CRFS_CRASH_STATES=500 go test -count=1 -vet=off -timeout 30m $(RACE) $$(go list ./... | grep -v '/test$$')
+
+# The same end-to-end tests, with a name server and two data servers for each server.
+test-cluster:
+	CRFS_CLUSTER=1 go test -count=1 -vet=off -timeout 30m ./test $(TESTFLAGS)
 
 test-compat: build
 	CRFS_BIN="$$PWD/bin" go test -count=1 -vet=off -timeout 30m -tags compat ./test/compat $(TESTFLAGS)

@@ -70,8 +70,7 @@ func outgrowAndOutlive(t *testing.T, options rig.ServerOptions, restart, thermo 
 	}
 
 	mount.Kill()
-	server.Kill()
-	check(t, os.Remove(server.Store))
+	server.Destroy()
 	server.Restart()
 	mount.Remount()
 	expectLatest(t, stepDir(steps), "--verify", mount.Path("job"))
@@ -162,8 +161,7 @@ func TestCheckpointsSurviveKillsOfJobClientAndServer(t *testing.T) {
 	}
 	rig.Must(t, "crfs", "wait", latestOf(t, job))
 	mount.Kill()
-	server.Kill()
-	check(t, os.Remove(server.Store))
+	server.Destroy()
 	server.Restart()
 	mount.Remount()
 	expectWholeStep(t, job, step)

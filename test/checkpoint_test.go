@@ -159,7 +159,7 @@ func TestCheckpointWithAFlippedByteYieldsToTheOneBefore(t *testing.T) {
 		commitDir(t, fmt.Sprint(job, "/", step))
 	}
 	putFile(t, job+"/3/data", []byte("half"))
-	damage := func(step uint64) { flipStored(t, server.Store, testenv.Bytes(step, 200_000)[100_000:][:32]) }
+	damage := func(step uint64) { flipServed(t, server, testenv.Bytes(step, 200_000)[100_000:][:32]) }
 
 	damage(2)
 	if _, err := os.ReadFile(job + "/2/data"); !errors.Is(err, syscall.EIO) {

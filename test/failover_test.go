@@ -29,7 +29,7 @@ func TestACheckpointOutlivesThePrimaryAndItsStore(t *testing.T) {
 	var killed time.Time
 	for offset := 0; offset < len(data); offset += 1 << 20 {
 		if offset == len(data)/2 {
-			c.primary.destroy(t)
+			c.primary.Destroy()
 			killed = time.Now()
 		}
 		_, err := file.Write(data[offset:][:1<<20])

@@ -49,6 +49,19 @@ func flipStored(t testing.TB, store string, stored []byte) {
 	check(t, file.Close())
 }
 
+// flipServed is flipStored for whichever of a cluster's stores holds the bytes.
+func flipServed(t testing.TB, server *rig.Server, stored []byte) {
+	t.Helper()
+	for _, s := range server.All() {
+		image, err := os.ReadFile(s.Store)
+		if check(t, err); bytes.Contains(image, stored) {
+			flipStored(t, s.Store, stored)
+			return
+		}
+	}
+	t.Fatal("no store holds the bytes to damage")
+}
+
 // awaitReleases waits until a mount has no file open. The kernel tells it of a
 // last close only after close(2) has returned.
 func awaitReleases(t testing.TB, mount *rig.Mounted) {

@@ -46,6 +46,7 @@ func TestManyClientsFinishWithinTheServersBuffers(t *testing.T) {
 	server := rig.Serve(t, rig.ServerOptions{
 		Store: testenv.Dir(t) + "/store", Size: fmt.Sprint(2*clients*fileBytes>>20, "M"),
 		Args: []string{"--buffers", fmt.Sprint(buffersBytes>>20, "M"), "--metrics", metrics},
+		Lone: "it measures the memory of the one process that takes all the data",
 	})
 	idleKiB := peakResidentKiB(t, server.PID())
 

@@ -56,7 +56,7 @@ func TestGuestNativeFlushMirrorsIntoDevDAX(t *testing.T) {
 		t.Errorf("the checkpoint did not go by RDMA WRITE and native FLUSH alone: %v, then %v", before, after)
 	}
 
-	primary.destroy(t)
+	primary.Destroy()
 	rig.Must(t, "crfsd", "promote", "--store", device, "--yes", "--force")
 	expectFile(t, mount.Path("checkpoint"), data)
 }

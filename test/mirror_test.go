@@ -13,18 +13,20 @@ import (
 )
 
 // localPair starts two servers on this host, with no etcd.
-func localPair(t *testing.T, scheme string, storeDir func(testing.TB) string, args ...string) (primary, mirror pairServer, urls string) {
+func localPair(t *testing.T, scheme string, storeDir func(testing.TB) string, options rig.ServerOptions) (primary, mirror pairServer, urls string) {
 	var listen [2]string
 	for i := range listen {
 		if listen[i] = "shm://" + filepath.Join(testenv.Dir(t), "sock"); scheme == "tcp" {
 			listen[i] = fmt.Sprintf("tcp://127.0.0.1:%d", rig.FreePort(t))
 		}
 	}
-	serve := func(i int) pairServer {
-		options := rig.ServerOptions{Store: filepath.Join(storeDir(t), "store"), Size: "64M", Listen: listen[i : i+1], Args: append([]string{"--mirror", listen[1-i]}, args...)}
-		return pairServer{Server: rig.Serve(t, options)}
+	side := func(i int) rig.ServerOptions {
+		o := options
+		o.Store, o.Size, o.Listen, o.Args = filepath.Join(storeDir(t), "store"), "64M", listen[i:i+1], append([]string{"--mirror", listen[1-i]}, o.Args...)
+		return o
 	}
-	primary, mirror = settled(t, serve(0), serve(1))
+	a, b := rig.ServePair(t, side(0), side(1))
+	primary, mirror = settled(t, pairServer{Server: a}, pairServer{Server: b})
 	return primary, mirror, strings.Join(listen[:], ",")
 }
 
@@ -37,7 +39,7 @@ func expectRefusal(t *testing.T, result rig.Result, want string) {
 
 func TestAnOperatorDetachesAndPromotes(t *testing.T) {
 	t.Parallel()
-	primary, mirror, urls := localPair(t, "tcp", testenv.Dir)
+	primary, mirror, urls := localPair(t, "tcp", testenv.Dir, rig.ServerOptions{})
 	mount, data := rig.Mount(t, "--server", urls), testenv.Bytes(1, 5<<20+17)
 	expectRefusal(t, rig.Run(t, "crfs", "mount", "--server", mirror.URL("tcp"), rig.MountPoint(t)), "standby")
 	expectRefusal(t, rig.Run(t, "crfsd", "promote", "--yes", "--store", mirror.Store), "still connected")
@@ -56,12 +58,14 @@ func TestAnOperatorDetachesAndPromotes(t *testing.T) {
 
 	mirror.Restart()
 	settled(t, primary, mirror)
-	primary.destroy(t)
+	primary.Destroy()
 	expectRefusal(t, rig.Launch{Stdin: "no\n"}.Run(t, "crfsd", "promote", "--store", mirror.Store), "not confirmed")
 	mirror.promote(t, rig.Launch{Stdin: "yes\n"})
 	expectFile(t, rig.Mount(t, "--server", urls).Path("alone"), data)
 	check(t, os.WriteFile(mount.Path("later"), data, 0o644))
 }
+
+var mirroredData = rig.ServerOptions{Lone: "a pair mirrors only the data in its own store"}
 
 func TestADamagedBlockIsRepairedFromTheMirror(t *testing.T) {
 	for _, c := range []struct {
@@ -70,7 +74,7 @@ func TestADamagedBlockIsRepairedFromTheMirror(t *testing.T) {
 	}{{"tcp", "chunk", testenv.Dir}, {"shm", "chunk", testenv.TmpfsDir}, {"shm", "direct", testenv.TmpfsDir}} {
 		t.Run(c.scheme+" "+c.path, func(t *testing.T) {
 			t.Parallel()
-			primary, mirror, urls := localPair(t, c.scheme, c.storeDir)
+			primary, mirror, urls := localPair(t, c.scheme, c.storeDir, mirroredData)
 			args, data := []string{"--server", urls}, testenv.Bytes(2, 3<<20+17)
 			if c.scheme == "shm" {
 				args = append(args, "--path", c.path)
@@ -89,8 +93,7 @@ func TestADamagedBlockIsRepairedFromTheMirror(t *testing.T) {
 			primary.awaitLog(t, "repaired damaged data")
 			mount.Unmount()
 			for _, server := range []pairServer{primary, mirror} {
-				server.Stop()
-				rig.Must(t, "crfsd", "check", "--store", server.Store)
+				server.StopAndCheck()
 			}
 		})
 	}
@@ -98,7 +101,7 @@ func TestADamagedBlockIsRepairedFromTheMirror(t *testing.T) {
 
 func TestACatchUpDoesNotCopyDamageOverGoodBytes(t *testing.T) {
 	t.Parallel()
-	primary, mirror, urls := localPair(t, "shm", testenv.TmpfsDir)
+	primary, mirror, urls := localPair(t, "shm", testenv.TmpfsDir, mirroredData)
 	mount, data := rig.Mount(t, "--server", urls), testenv.Bytes(3, 2<<20)
 	putFile(t, mount.Path("job/f"), data)
 	mount.Unmount()
@@ -110,8 +113,7 @@ func TestACatchUpDoesNotCopyDamageOverGoodBytes(t *testing.T) {
 	primary.Restart()
 	rig.Eventually(t, "the old primary has caught up", mirror.hasCurrentMirror)
 	for _, server := range []pairServer{mirror, primary} {
-		server.Stop()
-		rig.Must(t, "crfsd", "check", "--store", server.Store)
+		server.StopAndCheck()
 	}
 }
 
@@ -137,7 +139,7 @@ done`
 func TestFailoversInTheMiddleOfDrainEvictionRecallAndRetention(t *testing.T) {
 	t.Parallel()
 	drain, random := testenv.TmpfsDir(t), testenv.Rand(t)
-	primary, mirror, urls := localPair(t, "shm", testenv.TmpfsDir, "--drain", drain, "--quota=4M")
+	primary, mirror, urls := localPair(t, "shm", testenv.TmpfsDir, rig.ServerOptions{Args: []string{"--drain", drain, "--quota=4M"}})
 	mount := rig.Mount(t, "--server", urls)
 	check(t, os.Mkdir(mount.Path("job"), 0o755))
 	rig.Must(t, "crfs", "policy", "--keep=5", "--prune-drain", mount.Path("job"))

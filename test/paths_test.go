@@ -82,7 +82,7 @@ func exerciseChosenPaths(t *testing.T, mount *rig.Mounted, largeWrites, largeRea
 }
 
 func TestEveryPathCarriesAMountsTrafficOverShm(t *testing.T) {
-	url := rig.Serve(t, rig.ServerOptions{}).URL("shm")
+	url := rig.Serve(t, rig.ServerOptions{Listen: []string{"shm://" + testenv.Dir(t) + "/sock"}}).URL("shm")
 	exerciseForcedPaths(t, url, 5<<20+1)
 	exerciseChosenPaths(t, rig.Mount(t, "--server", url), "read_chunk", "write_chunk")
 }

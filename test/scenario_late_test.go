@@ -80,7 +80,7 @@ func TestATransferThatFinishesAfterItsTimeOutDamagesNothing(t *testing.T) {
 	for medium, dir := range map[string]func(testing.TB) string{"memory": testenv.TmpfsDir, "disk": testenv.Dir} {
 		t.Run(medium, func(t *testing.T) {
 			t.Parallel()
-			server := rig.Serve(t, rig.ServerOptions{Store: dir(t) + "/store", Size: "32M"})
+			server := rig.Serve(t, rig.ServerOptions{Store: dir(t) + "/store", Size: "32M", Lone: "the data must cross the link that is delayed"})
 			network := newDelay(t, server.URL("tcp"), sizeBytes/2)
 			c := twoNodes{server, rig.Mount(t, "--server", network.url, "--pool-size=2M", "--chunk-size=1M"), rig.Mount(t, "--server", server.URL("shm"))}
 			file, old := openFile(t, c.a.Path("f"), createFlags), testenv.Bytes(1, sizeBytes)
@@ -106,8 +106,7 @@ func TestATransferThatFinishesAfterItsTimeOutDamagesNothing(t *testing.T) {
 			c.expect(t, "other", other)
 			c.a.Unmount()
 			c.b.Unmount()
-			server.Stop()
-			rig.Must(t, "crfsd", "check", "--store", server.Store)
+			server.StopAndCheck()
 		})
 	}
 }

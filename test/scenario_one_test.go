@@ -30,7 +30,10 @@ type twoNodes struct {
 }
 
 func newTwoNodes(t *testing.T, options rig.ServerOptions, argsOfA ...string) twoNodes {
-	server := rig.Serve(t, options)
+	return mountTwice(t, rig.Serve(t, options), argsOfA...)
+}
+
+func mountTwice(t *testing.T, server *rig.Server, argsOfA ...string) twoNodes {
 	return twoNodes{server, rig.Mount(t, append([]string{"--server", server.URL("shm")}, argsOfA...)...), rig.Mount(t, "--server", server.URL("tcp"))}
 }
 
@@ -92,8 +95,7 @@ func TestScenariosOfOneWriter(t *testing.T) {
 			expectRingsIfUnderRun(t, c.a)
 			c.a.Unmount()
 			c.b.Unmount()
-			c.server.Stop()
-			rig.Must(t, "crfsd", "check", "--store", c.server.Store)
+			c.server.StopAndCheck()
 		})
 	}
 }

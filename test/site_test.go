@@ -2,7 +2,6 @@ package e2e
 
 import (
 	"fmt"
-	"os"
 	"slices"
 	"strconv"
 	"strings"
@@ -93,8 +92,8 @@ func settled(t *testing.T, a, b pairServer) (primary, mirror pairServer) {
 	return primary, mirror
 }
 
-// site is two servers, etcd and two clients, each on a host of its own,
-// joined by a switch that leads nowhere else.
+// site is two servers, etcd and two clients, each on a host of its own, joined by
+// a switch that leads nowhere else. A last host has the data servers, if there are any.
 type site struct {
 	t               *testing.T
 	hosts           []netHost
@@ -110,25 +109,28 @@ func newSite(t *testing.T, serverArgs ...string) *site {
 	c, hub := &site{t: t}, newNetHost(t)
 	ip := []string{testenv.Program(t, "ip", "iproute2"), "-batch", "-"}
 	hub.script(t, "link add switch up type bridge", ip...)
-	for i := range 5 {
+	for i := range 6 {
 		host := newNetHost(t)
 		host.address = fmt.Sprintf("192.0.2.%d", i+1)
 		hub.script(t, fmt.Sprintf("link add port%d up master switch type veth peer name eth0 netns %s", i, host.pid), ip...)
 		host.script(t, "link set lo up\naddr add "+host.address+"/24 dev eth0\nlink set eth0 up", ip...)
 		c.hosts = append(c.hosts, host)
 	}
-	c.etcd, c.clients = c.hosts[2], [2]netHost(c.hosts[3:])
+	c.etcd, c.clients = c.hosts[2], [2]netHost(c.hosts[3:5])
 
 	endpoint := "http://" + c.etcd.address + ":2379"
 	c.etcd.Start(t, testenv.Program(t, "etcd", "etcd-server"), "--data-dir", testenv.TmpfsDir(t), "--logger", "zap", "--log-level", "error",
 		"--listen-client-urls", endpoint, "--advertise-client-urls", endpoint)
 	urls := []string{"tcp://" + c.hosts[0].address + ":2049", "tcp://" + c.hosts[1].address + ":2049"}
-	serve := func(i int) pairServer {
+	side := func(i int) rig.ServerOptions {
 		args := []string{"--mirror", urls[1-i], "--etcd", endpoint, "--allow", "192.0.2.0/24", "--lease", "5m"}
-		options := rig.ServerOptions{Launch: c.hosts[i].Launch, Size: "128M", Listen: urls[i : i+1], Args: append(args, serverArgs...)}
-		return pairServer{rig.Serve(t, options), c.hosts[i]}
+		return rig.ServerOptions{Launch: c.hosts[i].Launch, Size: "128M", Listen: urls[i : i+1], Args: append(args, serverArgs...)}
 	}
-	c.primary, c.mirror = serve(0), serve(1)
+	data := func(port string) rig.ServerOptions {
+		return rig.ServerOptions{Launch: c.hosts[5].Launch, Size: "64M", Listen: []string{"tcp://" + c.hosts[5].address + port}}
+	}
+	a, b := rig.ServePair(t, side(0), side(1), data(":2050"), data(":2051"))
+	c.primary, c.mirror = pairServer{a, c.hosts[0]}, pairServer{b, c.hosts[1]}
 	c.settle()
 	for i, client := range c.clients {
 		c.mounts[i] = client.Mount(t, "--server", strings.Join(urls, ","))
@@ -169,10 +171,4 @@ func (c *site) heal() {
 	for _, host := range c.hosts {
 		host.script(c.t, "add table ip cut\ndelete table ip cut", "nft", "--file", "-")
 	}
-}
-
-// destroy kills a server and deletes its store.
-func (s pairServer) destroy(t *testing.T) {
-	s.Kill()
-	check(t, os.Remove(s.Store))
 }

@@ -98,7 +98,11 @@ func TestAnIdleMountAndServerSleep(t *testing.T) {
 	c := newTwoNodes(t, rig.ServerOptions{Size: "32M"})
 	check(t, os.WriteFile(c.a.Path("f"), make([]byte, 5<<20), 0o644))
 	c.expect(t, "f", make([]byte, 5<<20))
-	for _, process := range []*rig.Process{c.server.Process, c.a.Process, c.b.Process} {
+	sleepers := []*rig.Process{c.a.Process, c.b.Process}
+	if c.server.Cluster == nil { // a name server calls its data servers each second
+		sleepers = append(sleepers, c.server.Process)
+	}
+	for _, process := range sleepers {
 		rig.Eventually(t, fmt.Sprint(process, " sleeps through 300 ms"), func() bool {
 			count, ran := wakeUps(t, process.PID())
 			time.Sleep(300 * time.Millisecond)

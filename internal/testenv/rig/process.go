@@ -77,22 +77,24 @@ type family struct {
 
 func newFamily(t testing.TB) *family {
 	f := &family{t: t}
-	t.Cleanup(func() {
-		for i, p := range f.lives {
-			p.Kill()
-			log := p.Log()
-			p.stdout.close()
-			p.stderr.close()
-			crashed := strings.Contains(log, "WARNING: DATA RACE") || strings.Contains(log, "panic: ")
-			if crashed {
-				t.Errorf("%s panicked or raced", p)
-			}
-			if log != "" && (crashed || t.Failed() && i >= len(f.lives)-5) {
-				t.Logf("%s printed:\n%s", p, log[max(0, len(log)-64<<10):])
-			}
-		}
-	})
+	t.Cleanup(f.end)
 	return f
+}
+
+func (f *family) end() {
+	for i, p := range f.lives {
+		p.Kill()
+		log := p.Log()
+		p.stdout.close()
+		p.stderr.close()
+		crashed := strings.Contains(log, "WARNING: DATA RACE") || strings.Contains(log, "panic: ")
+		if crashed {
+			f.t.Errorf("%s panicked or raced", p)
+		}
+		if log != "" && (crashed || f.t.Failed() && i >= len(f.lives)-5) {
+			f.t.Logf("%s printed:\n%s", p, log[max(0, len(log)-64<<10):])
+		}
+	}
 }
 
 func (l Launch) start(f *family, program string, args ...string) *Process {

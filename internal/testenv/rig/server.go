@@ -8,6 +8,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"syscall"
@@ -26,6 +27,10 @@ type ServerOptions struct {
 	SquashRoot bool
 	Rpcbind    bool // only where the test runs an rpcbind of its own
 	Args       []string
+
+	Lone      string // why this server stays alone when the suite runs on clusters
+	KeepsData bool   // of a name server, which otherwise has --no-data
+	Domain    string // the failure domain of a data server
 }
 
 // Server is a crfsd that can be killed and started again.
@@ -33,29 +38,125 @@ type Server struct {
 	*Process
 	ServerOptions
 	*family
+	Cluster *Cluster // nil for a lone server
+
+	role []string // the flags that make it a name server or a data server
+	// standsIn is set if the test asked for one server, and got a cluster.
+	standsIn bool
 }
 
-// Serve starts a crfsd and waits until it is ready.
+// Serve starts a crfsd and waits until it is ready. If the suite runs on
+// clusters, that is a name server with two data servers of half its size.
 func Serve(t testing.TB, options ServerOptions) *Server {
 	t.Helper()
-	dir := OwnedBy(t, options.Launch, testenv.TmpfsDir(t))
-	options.Store = cmp.Or(options.Store, filepath.Join(dir, "store"))
-	options.Size = cmp.Or(options.Size, "256M")
-	if options.Listen == nil {
-		options.Listen = []string{"shm://" + filepath.Join(dir, "sock"), fmt.Sprintf("tcp://127.0.0.1:%d", FreePort(t))}
+	if Clustered() && options.Lone == "" {
+		s := ServeCluster(t, options, halves(t, options)...).Name()
+		s.standsIn = true
+		return s
 	}
-	s := &Server{ServerOptions: options, family: newFamily(t)}
-	s.Restart()
+	s := newServer(t, options)
+	s.start()
 	return s
 }
 
+// ServePair starts two servers that are told to mirror each other. If the suite runs on
+// clusters they are its name server, and data says where the data servers run.
+func ServePair(t testing.TB, a, b ServerOptions, data ...ServerOptions) (*Server, *Server) {
+	t.Helper()
+	if !Clustered() || a.Lone != "" {
+		return Serve(t, a), Serve(t, b)
+	}
+	c := NewCluster(t)
+	c.AddName(a)
+	c.AddName(b)
+	if data == nil {
+		data = halves(t, a)
+	}
+	for _, options := range data {
+		c.Add(options)
+	}
+	return c.Names[0], c.Names[1]
+}
+
+func newServer(t testing.TB, options ServerOptions) *Server {
+	dir := OwnedBy(t, options.Launch, testenv.TmpfsDir(t))
+	return &Server{ServerOptions: options.filled(t, dir), family: newFamily(t)}
+}
+
+const defaultSize = "256M"
+
+// filled supplies the defaults, with files in dir.
+func (o ServerOptions) filled(t testing.TB, dir string) ServerOptions {
+	o.Store = cmp.Or(o.Store, filepath.Join(dir, "store"))
+	o.Size = cmp.Or(o.Size, defaultSize)
+	if o.Listen == nil {
+		o.Listen = []string{"shm://" + filepath.Join(dir, "sock"), fmt.Sprintf("tcp://127.0.0.1:%d", FreePort(t))}
+	}
+	return o
+}
+
+// All returns the server and, if it is part of a cluster, the data servers.
+func (s *Server) All() []*Server {
+	if s.Cluster == nil {
+		return []*Server{s}
+	}
+	return append([]*Server{s}, slices.DeleteFunc(slices.Clone(s.Cluster.Data), func(data *Server) bool { return data == s })...)
+}
+
+// whole returns all that the test takes to be this server.
+func (s *Server) whole() []*Server {
+	if s.standsIn {
+		return s.All()
+	}
+	return []*Server{s}
+}
+
 // Restart kills the server if it runs, and starts it with its present options.
+// A cluster that stands in for a lone server is restarted as a whole.
 func (s *Server) Restart() {
 	s.t.Helper()
-	if s.Process != nil {
-		s.Kill()
+	for _, server := range s.whole() {
+		server.Kill()
 	}
-	args := []string{"serve", "--store", s.Store}
+	for _, server := range s.whole() {
+		server.start()
+	}
+}
+
+// Relaunch is Restart of this one process, and does not wait until it is ready.
+func (s *Server) Relaunch() {
+	s.t.Helper()
+	s.Kill()
+	s.Process = s.Launch.start(s.family, "crfsd", s.commandLine()...)
+}
+
+// Destroy kills what Restart would, and deletes the stores.
+func (s *Server) Destroy() {
+	s.t.Helper()
+	for _, server := range s.whole() {
+		server.Kill()
+		if err := os.Remove(server.Store); err != nil {
+			s.t.Fatal(err)
+		}
+	}
+}
+
+// StopAndCheck stops the server and its data servers, and requires that their stores are sound.
+func (s *Server) StopAndCheck() {
+	s.t.Helper()
+	for _, server := range s.All() {
+		server.Stop()
+		server.Must(s.t, "crfsd", "check", "--store", server.Store)
+	}
+}
+
+func (s *Server) start() {
+	s.t.Helper()
+	s.Process = s.startReady(s.family, "crfsd", s.commandLine()...)
+}
+
+func (s *Server) commandLine() []string {
+	args := append([]string{"serve", "--store", s.Store}, s.role...)
 	if s.Size != "none" {
 		args = append(args, "--size", s.Size)
 	}
@@ -65,10 +166,13 @@ func (s *Server) Restart() {
 	if !s.Rpcbind {
 		args = append(args, "--no-rpcbind")
 	}
-	if !s.SquashRoot {
+	if !s.SquashRoot && !slices.Contains(s.role, "--join") {
 		args = append(args, "--no-root-squash")
 	}
-	s.Process = s.startReady(s.family, "crfsd", append(args, s.Args...)...)
+	if s.Domain != "" {
+		args = append(args, "--failure-domain", s.Domain)
+	}
+	return append(args, s.Args...)
 }
 
 // URL returns the server's address for a scheme: "shm", "tcp" or "rdma".
