@@ -17,3 +17,4 @@ contents:
   - {src: "${TREE}/lib/systemd/system/*", dst: /lib/systemd/system/, expand: true}
   - {src: /usr/bin/crfs, dst: /sbin/mount.crfs, type: symlink}
   - {src: packaging/crfsd.toml, dst: /etc/crfs/crfsd.toml, type: config|noreplace}
+  - {src: packaging/data.toml, dst: /etc/crfs/data.toml, type: config|noreplace}

@@ -62,6 +62,8 @@ func TestThePackagesInstallAndMount(t *testing.T) {
 			`+keepsACheckpoint+intercepts+`
 			grep -q LimitMEMLOCK=infinity /lib/systemd/system/crfsd.service
 			mkdir /var/lib/crfs /run/crfs # as the unit would
+			crfsd keygen /etc/crfs/cluster.key
+			$(sed -n 's/^ExecStart=//p' /lib/systemd/system/crfsd@.service | sed s/%i/data/) --dry-run | grep data.store
 			$(sed -n 's/^ExecStart=//p' /lib/systemd/system/crfsd.service) --size 32M &
 			until mount -t crfs shm:///run/crfs/crfsd.sock mnt -o allow_other,pool_size=16M; do sleep 0.1; kill -0 $!; done
 			cp checkpoint mnt/; umount mnt
@@ -79,7 +81,7 @@ func TestThePackagesInstallAndMount(t *testing.T) {
 			COMP_WORDS=(crfs ru) COMP_CWORD=1; _crfs; echo "completed: ${COMPREPLY[*]}"
 			COMP_WORDS=(crfs run sha256su) COMP_CWORD=2; _crfs; echo "completed: ${COMPREPLY[*]}"
 		`, "DIST="+dist)
-		for _, want := range []string{"crfs mount MOUNTPOINT", "--repair", "_netdev", "completed: --writeback\n", "crfs run COMMAND", "completed: run\n", "completed: sha256sum"} {
+		for _, want := range []string{"crfs mount MOUNTPOINT", "--repair", "crfsd retire SERVER", "_netdev", "completed: --writeback\n", "crfs run COMMAND", "completed: run\n", "completed: sha256sum"} {
 			if !strings.Contains(output, want) {
 				t.Errorf("the manuals and completions lack %q:\n%s", want, output)
 			}

@@ -20,7 +20,7 @@ func doctorCommand() *cli.Command {
 
 Example:
   crfs doctor --server rdma://ckpt1,tcp://ckpt1`,
-		Flags:  []cli.Flag{&cli.StringFlag{Name: "server", Usage: "also try each of these `URLS`"}, keyFileFlag(), cmdline.JSONFlag()},
+		Flags:  []cli.Flag{&cli.StringFlag{Name: "server", Usage: "also try each of these `URLS`, and their data servers"}, keyFileFlag(), cmdline.JSONFlag()},
 		Action: runDoctor,
 	}
 }
@@ -41,6 +41,9 @@ func runDoctor(c *cli.Context) error {
 		}
 		for _, url := range urls {
 			findings = append(findings, doctor.Server(c.Context, url, key))
+		}
+		if slices.ContainsFunc(findings, func(f doctor.Finding) bool { return f.Check == "server" && f.Verdict == doctor.OK }) {
+			findings = append(findings, doctor.DataServers(c.Context, urls, key)...)
 		}
 	}
 	err = cmdline.Print(c, findings, findingsTable(findings))

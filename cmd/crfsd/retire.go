@@ -84,6 +84,9 @@ func findServer(servers []cluster.Server, name string) (cluster.Server, error) {
 	if at := slices.IndexFunc(servers, func(s cluster.Server) bool { return fmt.Sprint(s.ID) == name }); at >= 0 {
 		return servers[at], nil
 	}
+	if name == fmt.Sprint(vfs.NameServer) {
+		return cluster.Server{}, fmt.Errorf("server %s is the name server itself, which cannot be retired", name)
+	}
 	wanted, _ := link.Parse(name) // a host is no URL
 	found := slices.DeleteFunc(slices.Clone(servers), func(s cluster.Server) bool {
 		urls, _ := link.ParseList(strings.Join(s.URLs, ",")) // the name server has checked them

@@ -37,7 +37,11 @@ func (d *Daemon) takeCommands() error {
 		return err
 	}
 	commands := control.NewStoreServer()
-	statusCommand.Handle(commands, func(context.Context, control.Caller, bool) (Status, error) { return d.status(), nil })
+	statusCommand.Handle(commands, func(ctx context.Context, _ control.Caller, _ bool) (Status, error) {
+		rates, status := d.rates(ctx), d.status()
+		status.Servers[0].WriteRate, status.Servers[0].ReadRate = rates.write, rates.read
+		return status, nil
+	})
 	retireCommand.Handle(commands, func(_ context.Context, _ control.Caller, call retireCall) (bool, error) {
 		return true, d.withCluster(func(c *cluster.Cluster) error { return c.Retire(call.Server, call.Force) })
 	})

@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
@@ -173,6 +174,9 @@ func (c Config) stackConfig(log *slog.Logger) (stack.Config, error) {
 		key, err := stack.ReadKey(e.KeyFile)
 		if err != nil {
 			return stack.Config{}, err
+		}
+		if key != nil && bytes.Equal(key, clusterKey) {
+			return stack.Config{}, fmt.Errorf("%s holds the cluster key, which mounts must not have; give the export a key of its own", e.KeyFile)
 		}
 		export := server.Export{Name: strings.Trim(e.Name, "/"), ReadOnly: e.ReadOnly, NoRootSquash: e.NoRootSquash, QuotaBytes: int64(e.Quota), Key: key}
 		for _, network := range e.Allow {

@@ -9,7 +9,6 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -31,11 +30,9 @@ type Daemon struct {
 	commands     *control.Server
 	endpoint     *monitor.Endpoint // nil without metrics
 
-	began             time.Time
-	started, stopping chan struct{}
-	measuring         sync.WaitGroup
-	rates             atomic.Pointer[traffic]
-	unjoined          atomic.Pointer[error] // why a data server's start takes so long
+	began    time.Time
+	started  chan struct{}
+	unjoined atomic.Pointer[error] // why a data server's start takes so long
 }
 
 // Start returns once the server answers. If it fails, it has created nothing.
@@ -44,7 +41,7 @@ func Start(ctx context.Context, config Config, log *slog.Logger) (*Daemon, error
 	if err := config.Check(); err != nil {
 		return nil, err
 	}
-	d := &Daemon{config: config, log: log, began: time.Now(), started: make(chan struct{}), stopping: make(chan struct{})}
+	d := &Daemon{config: config, log: log, began: time.Now(), started: make(chan struct{})}
 	var err error
 	if config.Metrics != "" {
 		if d.endpoint, err = monitor.Listen(config.Metrics); err != nil {
@@ -58,7 +55,6 @@ func Start(ctx context.Context, config Config, log *slog.Logger) (*Daemon, error
 		return nil, errors.Join(err, d.stopAnswering(), d.stack.Abandon())
 	}
 	close(d.started)
-	d.measuring.Go(d.measure)
 	d.register()
 	info := d.stack.Device.Info()
 	log.Info("serving", "store", info.Path, "medium", info.Kind, "size", size.Bytes(info.SizeBytes).String(), "survives", info.Survives)
@@ -145,8 +141,6 @@ func (d *Daemon) Close() error {
 
 // stopAnswering closes the operator's ways in.
 func (d *Daemon) stopAnswering() error {
-	close(d.stopping)
-	d.measuring.Wait()
 	if d.endpoint != nil {
 		d.endpoint.Close()
 	}

@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"cmp"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -69,12 +70,19 @@ func TestLoadNamesTheLineOfAMistake(t *testing.T) {
 	}
 }
 
-func TestThePackagedFileIsValid(t *testing.T) {
-	config, err := Load("../../../packaging/crfsd.toml")
-	if err == nil {
-		err = config.Check()
+func TestThePackagedFilesAreValid(t *testing.T) {
+	dir := t.TempDir()
+	if err := os.WriteFile(dir+"/cluster.key", []byte(strings.Repeat("k", 32)), 0o600); err != nil {
+		t.Fatal(err)
 	}
-	if err != nil {
-		t.Error(err)
+	for name, joins := range map[string]bool{"crfsd.toml": false, "data.toml": true} {
+		text, err := os.ReadFile("../../../packaging/" + name)
+		if err != nil {
+			t.Fatal(err)
+		}
+		config, err := load(t, dir, string(text))
+		if err = cmp.Or(err, config.Check()); err != nil || config.isDataServer() != joins {
+			t.Errorf("%s gave %+v, %v", name, config, err)
+		}
 	}
 }

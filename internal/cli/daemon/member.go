@@ -31,21 +31,33 @@ func (c Config) checkMember() error {
 		return errors.New("--join needs --cluster-key-file, with a copy of the name server's")
 	case len(c.Listen) == 0:
 		return errors.New("a data server needs a --listen that the mounts can reach")
-	case c.NoData || c.Mirror != "" || c.Drain != Drain{} || slices.ContainsFunc(c.Exports, hasRules):
+	case c.NoData || c.Mirror != "" || len(c.Etcd) > 0 || c.FailoverTimeout.Duration != 0 || c.Drain != Drain{} || slices.ContainsFunc(c.Exports, hasRules):
 		return errors.New("a data server has no exports, mirror, drain or --no-data of its own; set those on the name server")
 	case max(len(c.Advertise), len(c.Listen)) > crfsproto.MaxURLs:
 		return fmt.Errorf("a data server has at most %d URLs", crfsproto.MaxURLs)
 	case len(c.FailureDomain) > crfsproto.MaxText:
 		return fmt.Errorf("the name of a failure domain has at most %d bytes", crfsproto.MaxText)
 	}
-	for _, text := range slices.Concat(c.Join, c.Advertise) {
-		switch url, err := link.Parse(strings.TrimSpace(text)); {
+	return c.checkMemberURLs()
+}
+
+func (c Config) checkMemberURLs() error {
+	listening, _ := c.listenURLs() // Check reports its error
+	for i, text := range slices.Concat(c.Join, c.Advertise) {
+		url, err := link.Parse(strings.TrimSpace(text))
+		sameAddress := func(own link.URL) bool { return own.Scheme == url.Scheme && own.Address() == url.Address() }
+		samePort := func(own link.URL) bool { return own.Scheme == url.Scheme && own.Port == url.Port }
+		switch joins := i < len(c.Join); {
 		case err != nil:
 			return err
 		case url.Export != "":
 			return fmt.Errorf("%s names an export, but a data server serves them all; leave the name out", text)
 		case url.Scheme != link.SHM && (url.Port == 0 || isWildcard(url)):
 			return fmt.Errorf("%s cannot be dialled; give it a host and a port", text)
+		case joins && slices.ContainsFunc(listening, sameAddress):
+			return fmt.Errorf("%s is where this server listens; give --join the name server's URL", text)
+		case !joins && url.DefaultPort && !slices.ContainsFunc(listening, samePort):
+			return fmt.Errorf("%s names no port, and this server does not listen on %d; add the port to --advertise", text, url.Port)
 		}
 	}
 	return nil

@@ -2,6 +2,7 @@ package daemon
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -55,6 +56,7 @@ func (s Status) CheckNameServer() error {
 	return nil
 }
 
+// status leaves out this server's own rates, which take time to measure.
 func (d *Daemon) status() Status {
 	status := Status{Role: LoneServer, Store: d.config.Store, NameServer: d.config.Join}
 	switch {
@@ -79,9 +81,6 @@ func (d *Daemon) status() Status {
 	if opened != nil {
 		stats := opened.Store.Stats()
 		self.State, self.TotalBytes, self.FreeBytes, self.StoredBytes = cluster.Active, stats.CapacityBytes, stats.FreeBytes, stats.CapacityBytes-stats.FreeBytes
-		if rates := d.rates.Load(); rates != nil {
-			self.WriteRate, self.ReadRate = rates.write, rates.read
-		}
 		if opened.Data != nil {
 			self.ID = opened.Data.ID()
 		} else {
@@ -131,13 +130,12 @@ func trafficOf(stats stack.Stats) traffic {
 	return traffic{}
 }
 
-// measure keeps the rates up to date until the server stops.
-func (d *Daemon) measure() {
-	last, then := trafficOf(d.stack.Stats()), time.Now()
-	for chans.Sleep(d.stopping, time.Second) {
-		total, seconds := trafficOf(d.stack.Stats()), time.Since(then).Seconds()
-		// A store that has been opened again counts from zero.
-		d.rates.Store(&traffic{max(0, total.write-last.write) / seconds, max(0, total.read-last.read) / seconds})
-		last, then = total, time.Now()
-	}
+// rates are measured only when asked for, so that an idle server sleeps.
+func (d *Daemon) rates(ctx context.Context) traffic {
+	const window = 250 * time.Millisecond
+	before, began := trafficOf(d.stack.Stats()), time.Now()
+	chans.Sleep(ctx.Done(), window)
+	after, seconds := trafficOf(d.stack.Stats()), time.Since(began).Seconds()
+	// A store that has been opened again counts from zero.
+	return traffic{max(0, after.write-before.write) / seconds, max(0, after.read-before.read) / seconds}
 }

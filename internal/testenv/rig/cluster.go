@@ -71,6 +71,9 @@ func (c *Cluster) Enrol(s *Server) {
 	}
 }
 
+// KeyFile returns a new copy of the key.
+func (c *Cluster) KeyFile() string { return c.keyFlag(Launch{}, c.newDir(Launch{}))[1] }
+
 // keyFlag gives a server's user a copy of the key, in dir.
 func (c *Cluster) keyFlag(launch Launch, dir string) []string {
 	path := filepath.Join(dir, "cluster.key")
