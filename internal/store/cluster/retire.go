@@ -33,6 +33,8 @@ func (c *Cluster) Retire(id vfs.ServerID, force bool) error {
 	var stuck bool
 	c.locked(func() { state, stuck = m.state(), m.stuck != nil })
 	switch {
+	case c.life.Err() != nil: // so every server seems away
+		return persist.ErrClosed
 	case state == Retired:
 		return nil
 	case !state.answers() && (force || held.Copies == 0), force && stuck:
