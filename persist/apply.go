@@ -111,7 +111,9 @@ func (st *state) mapExtent(n *inode, offset int64, e extent) error {
 	switch {
 	case !n.isRegular(), offset < 0, offset > math.MaxInt64-int64(e.length),
 		e.length == 0, e.length > e.runBytes, e.skip > e.runBytes-e.length,
-		e.object == 0 && (e.runBytes > vfs.MaxRunBytes || !st.zones.Covers(e.run())),
+		e.runBytes > vfs.MaxBatchBytes, e.plain() && e.runBytes > vfs.MaxRunBytes,
+		e.object == 0 && !st.zones.Covers(e.run()),
+		e.folded() && (e.table.runs() > maxFoldRuns || !st.zones.Covers(e.table.place())),
 		e.object != 0 && (e.address < 0 || e.address > vfs.MaxBatchBytes-int64(e.runBytes)):
 		return errMalformed
 	}
@@ -122,6 +124,10 @@ func (st *state) mapExtent(n *inode, offset int64, e extent) error {
 	}
 	n.extents.Set(offset, e)
 	st.count(n, e, +1)
+	if st.folding && e.plain() {
+		before, _ := n.extents.Floor(offset - 1)
+		st.foldable.notice(n, before, btree.Item[extent]{Key: offset, Value: e})
+	}
 	return nil
 }
 
@@ -168,7 +174,16 @@ func (st *state) countSpace(e extent, sign int64, shared bool) {
 	if e.object != 0 {
 		st.countObject(e, sign)
 	} else {
-		st.zones.Count(e.run(), e.used(), sign, shared, st.sequence)
+		st.countZones(e, sign, shared)
+	}
+}
+
+// countZones lets a table keep its zone, but counts no bytes for it: it is
+// metadata, and every part of a cut extent would count them again.
+func (st *state) countZones(e extent, sign int64, shared bool) {
+	st.zones.Count(e.run(), e.used(), sign, shared, st.sequence)
+	if e.folded() {
+		st.zones.Count(e.table.place(), Range{}, sign, false, st.sequence)
 	}
 }
 

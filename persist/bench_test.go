@@ -7,6 +7,9 @@ import (
 	"testing"
 	"time"
 
+	"github.com/crfs/crfs/internal/store/btree"
+	"github.com/crfs/crfs/internal/store/medium/sim"
+	"github.com/crfs/crfs/internal/store/zones"
 	"github.com/crfs/crfs/internal/testenv"
 	"github.com/crfs/crfs/internal/vfs"
 )
@@ -117,6 +120,87 @@ func BenchmarkManyExtents(b *testing.B) {
 			return runs
 		}
 	})
+}
+
+// sparseMedium keeps only small writes, so a store on it can be larger than the machine.
+type sparseMedium struct{ *sim.Medium }
+
+func (m sparseMedium) WriteAt(p []byte, offset int64) error {
+	if len(p) >= 1<<20 {
+		return nil
+	}
+	return m.Medium.WriteAt(p, offset)
+}
+
+// Eight writers take turns to send chunks of their files. The heap is what
+// dropping the store's state gives back.
+func BenchmarkManyChunks(b *testing.B) {
+	const writers, gibibytes = 8, 32
+	for _, role := range []string{"lone-server", "data-server", "name-server"} {
+		for _, chunkBytes := range []int64{vfs.MaxBatchBytes, 1 << 20} {
+			b.Run(fmt.Sprintf("%s/%dMiB", role, chunkBytes>>20), func(b *testing.B) {
+				for b.Loop() {
+					s := formatBench(b, sparseMedium{newSim(b, sim.Disk, 2*gibibytes<<30)}, FormatOptions{JournalBytes: 16 << 20})
+					send := chunkSender(s, role, writers, chunkBytes)
+					for chunk := range gibibytes << 30 / chunkBytes {
+						ok(b, send(chunk))
+					}
+					s.store.foldAll(b)
+					ok(b, s.store.Close())
+					b.ReportMetric(float64(s.store.metadataBytes)/gibibytes/1024, "budget-KiB/GiB")
+					full := heapBytes()
+					for _, n := range s.store.inodes {
+						n.extents = btree.Map[extent]{}
+					}
+					s.store.objectTable, s.store.zones = objectTable{}, zones.Allocator{}
+					b.ReportMetric((full-heapBytes())/gibibytes/1024, "heap-KiB/GiB")
+				}
+			})
+		}
+	}
+}
+
+func chunkSender(s *bench, role string, writers, chunkBytes int64) func(chunk int64) error {
+	if role == "data-server" {
+		s = s.asDataServer()
+	}
+	var files []File
+	for writer := range writers {
+		files = append(files, s.create(fmt.Sprint(writer)).In(Request{Unstable: true}))
+	}
+	batch := vfs.NewBatch(make([]byte, chunkBytes), 0)
+	return func(chunk int64) error {
+		f, offset := files[chunk%writers], chunk/writers*chunkBytes
+		if role == "data-server" {
+			f, offset = files[0], chunk*ObjectStride
+		}
+		for i := range batch.Runs {
+			batch.Runs[i].Offset = offset + int64(i)*vfs.MaxRunBytes
+		}
+		if role == "name-server" {
+			return errorOf(f.Publish(vfs.Join(batch.Runs), objectOn(1, vfs.ObjectID(chunk+1))))
+		}
+		return errorOf(f.Write(batch))
+	}
+}
+
+func BenchmarkFoldedRead(b *testing.B) {
+	for _, length := range []int{4 << 10, 2 << 20} {
+		b.Run(fmt.Sprint(length), func(b *testing.B) {
+			const fileBytes = 128 << 20
+			s := formatBench(b, newDevice(b, testenv.TmpfsDir(b), 1<<30), FormatOptions{})
+			s.put("file", make([]byte, fileBytes))
+			s.store.foldAll(b)
+			f, into := s.file("file"), make([]byte, length)
+			b.SetBytes(int64(length))
+			b.ReportAllocs()
+			for offset := int64(0); b.Loop(); offset = (offset + 2<<20 + vfs.MaxRunBytes) % (fileBytes - 2<<20) {
+				if _, err := f.Read(into, offset); err != nil {
+					b.Fatal(err)
+				}
+			}
+		})
+	}
 }
 
 func BenchmarkDurableWrite(b *testing.B) {

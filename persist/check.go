@@ -15,13 +15,17 @@ import (
 )
 
 // Damage is one finding of Check. Path begins with "/" at the top of the export,
-// and is empty for the store's own structures.
+// and is empty for the store's own structures and for a data server's objects.
 type Damage struct{ Export, Path, Problem string }
 
 // Report is what Check found.
 type Report struct {
 	Files, CheckedBytes int64
-	Damage              []Damage
+	// Member is zero unless the store is a data server's. Objects counts those
+	// that it holds, or those that a name server has on record.
+	Member  Member
+	Objects int64
+	Damage  []Damage
 	// Notes are findings that cost no data, and that a crash can cause.
 	Notes    []string
 	Repaired bool
@@ -32,9 +36,10 @@ type Report struct {
 //
 // With repair, it makes the store sound again. Damaged files, and files whose
 // names are lost, move to lost+found at the top of their export, with holes
-// where their bad bytes were. A checkpoint that loses anything is withdrawn.
+// where their bad bytes were. A checkpoint that loses anything is withdrawn. A data
+// server's damaged objects are deleted, and its name server then finds them missing.
 func Check(m medium.Medium, repair bool) (Report, error) {
-	s := &salvage{problems: map[*inode]string{}, badExtents: map[*inode][]Range{}}
+	s := &salvage{problems: map[*inode]string{}, badExtents: map[*inode][]Range{}, badObjects: map[objectPlace]string{}}
 	r, err := recoverStore(m, s)
 	if err != nil {
 		return Report{}, err
@@ -42,9 +47,11 @@ func Check(m medium.Medium, repair bool) (Report, error) {
 	if r.super.invalid {
 		s.report.Notes = append(s.report.Notes, "one superblock is torn or damaged; serving or repairing the store restores it from the other copy")
 	}
+	s.report.Member, s.report.Objects = r.state.member(), r.state.objectCount
 	s.checkJournal(r)
 	s.checkData(r)
 	s.checkNames(r.state)
+	s.reportObjects(r.state)
 	if repair && (len(s.report.Damage) > 0 || r.super.invalid) {
 		if err := s.repair(r); err != nil {
 			return s.report, fmt.Errorf("repair: %w", err)
@@ -76,30 +83,58 @@ func (s *salvage) checkData(r *recovery) {
 		if _, ok := n.xattr(keyOrigin); ok != n.isEvicted() {
 			s.markDamaged(n, "the record of its eviction is lost")
 		}
-		if n.mappedBytes(n.size, math.MaxInt64) > 0 {
-			s.markDamaged(n, "it has data past its end")
-			s.badExtents[n] = append(s.badExtents[n], span(n.size, math.MaxInt64-n.size))
+		if n.holdsObjects() {
+			s.checkObjects(n)
+		} else if n.mappedBytes(n.size, math.MaxInt64) > 0 {
+			s.markBad(n, span(n.size, math.MaxInt64-n.size), "it has data past its end")
 		}
 		for offset, e := range n.extents.All() {
-			if err := s.checkExtent(r, e, buffer); err != nil {
-				s.markDamaged(n, fmt.Sprintf("%d bytes at offset %d: %v", e.length, offset, err))
-				s.badExtents[n] = append(s.badExtents[n], span(offset, int64(e.length)))
-			}
+			s.checkExtent(r, extentRef{n, offset, e}, buffer)
 		}
 	}
 }
 
-func (s *salvage) checkExtent(r *recovery, e extent, buffer []byte) error {
-	if e.object != 0 {
-		if o := r.state.objects[e.object]; len(o.copies) == 0 || e.run().End() > o.length {
-			return errors.New("the record of its data server is lost")
+func (s *salvage) checkExtent(r *recovery, u extentRef, buffer []byte) {
+	var err error
+	switch e := u.extent; {
+	case e.object != 0:
+		err = r.state.objects[e.object].check(e)
+	case r.state.zones.Held(e.run()):
+		err = errors.New("it lies in the metadata snapshot's space")
+	case e.folded():
+		err = s.checkFolded(r, u, buffer)
+	default:
+		s.report.CheckedBytes += int64(e.length)
+		err = readChecked(r.medium, buffer[:e.runBytes], e.address, e.sum)
+	}
+	if err != nil {
+		offset := u.offset
+		if u.inode.holdsObjects() {
+			offset %= ObjectStride
 		}
-		return nil
+		s.markBad(u.inode, span(u.offset, int64(u.extent.length)), fmt.Sprintf("%d bytes at offset %d: %v", u.extent.length, offset, err))
 	}
-	if s.report.CheckedBytes += int64(e.length); r.state.zones.Held(e.run()) {
-		return errors.New("it lies in the metadata snapshot's space")
+}
+
+// checkFolded checks each run by itself, so that damage costs no more than if it were not folded.
+func (s *salvage) checkFolded(r *recovery, u extentRef, buffer []byte) error {
+	runs, tableErr := u.extent.readTable(r.medium)
+	if tableErr != nil {
+		var err error
+		if runs, err = u.extent.rebuildTable(r.medium); err != nil {
+			return fmt.Errorf("%w, and so is its data: %w", tableErr, err)
+		}
+		problem := fmt.Sprintf("the table of checksums at offset %d is damaged, but its data is whole", u.extent.table.place().Offset)
+		if !slices.Contains(s.report.Damage, Damage{Problem: problem}) {
+			s.report.Damage = append(s.report.Damage, Damage{Problem: problem})
+		}
 	}
-	return readChecked(r.medium, buffer[:e.runBytes], e.address, e.sum)
+	for offset, e := range unfolded(u.offset, u.extent, runs) {
+		if s.checkExtent(r, extentRef{u.inode, offset, e}, buffer); tableErr != nil {
+			s.rebuilt = append(s.rebuilt, extentRef{u.inode, offset, e})
+		}
+	}
+	return nil
 }
 
 func inOrder(st *state) []*inode {
@@ -129,6 +164,9 @@ func (s *salvage) checkNames(st *state) {
 		}
 	}
 	for _, n := range st.inodes {
+		if n.holdsObjects() {
+			continue
+		}
 		if s.isDisconnected(n) {
 			add(n, foundPath(n), "its name is lost")
 		} else if problem := s.problems[n]; n.links == 0 && problem != "" {

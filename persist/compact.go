@@ -14,7 +14,7 @@ type victim struct {
 	refs []extentRef
 }
 
-// extentRef is an extent whose run touches a victim.
+// extentRef is an extent whose run or table touches a victim.
 type extentRef struct {
 	inode  *inode
 	offset int64
@@ -85,16 +85,21 @@ func (s *Store) findRefs(victims []*victim) {
 	for _, v := range victims {
 		byZone[v.Zone] = v
 	}
+	add := func(u extentRef, r Range) {
+		first, last := s.zones.Touched(r)
+		for _, v := range byZone[first : last+1] {
+			if v != nil && (len(v.refs) == 0 || v.refs[len(v.refs)-1] != u) {
+				v.refs = append(v.refs, u)
+			}
+		}
+	}
 	s.scanExtents(func(n *inode, extents iter.Seq2[int64, extent]) {
 		for offset, e := range extents {
 			if e.object != 0 {
 				continue
 			}
-			first, last := s.zones.Touched(e.run())
-			for _, v := range byZone[first : last+1] {
-				if v != nil {
-					v.refs = append(v.refs, extentRef{n, offset, e})
-				}
+			if add(extentRef{n, offset, e}, e.run()); e.folded() {
+				add(extentRef{n, offset, e}, e.table.place())
 			}
 		}
 	})
@@ -107,15 +112,7 @@ func (s *Store) filterVictims(victims []*victim) (chosen []*victim, learned bool
 	z := &s.zones
 	var gainBytes int64
 	for _, v := range victims {
-		var liveBytes, sharers int64
-		for _, st := range liveRanges(v.refs) {
-			liveBytes += medium.Overlap(st.extent.used(), z.Bounds(v.Zone)).Length
-			sharers = max(sharers, int64(len(st.refs)-1))
-		}
-		// The end of a zone may cut a live range, which gives each of its references
-		// another extent in two metadata snapshots.
-		liveBytes += 2 * extentCost * sharers
-		if z.WorthMoving(liveBytes) {
+		if liveBytes := v.costBytes(z.Bounds(v.Zone)); z.WorthMoving(liveBytes) {
 			chosen, gainBytes = append(chosen, v), gainBytes+z.ZoneBytes()-liveBytes
 		} else {
 			learned = true
@@ -130,6 +127,25 @@ func (s *Store) filterVictims(victims []*victim) (chosen []*victim, learned bool
 		s.releaseVictim(v)
 	}
 	return nil, learned
+}
+
+// costBytes is the space that moving a victim takes: for its data, and for new
+// extents in two metadata snapshots.
+func (v *victim) costBytes(zone Range) (bytes int64) {
+	// The end of a zone may cut a live range, which gives each of its references another extent.
+	var sharers int64
+	for _, st := range liveRanges(v.refs) {
+		sharers = max(sharers, int64(len(st.refs)-1))
+	}
+	// Clones that were folded differently share bytes but no run.
+	slices.SortFunc(v.refs, func(a, b extentRef) int { return cmp.Compare(a.extent.used().Offset, b.extent.used().Offset) })
+	for _, u := range v.refs {
+		if live := medium.Overlap(u.extent.used(), zone); live.Length > 0 {
+			bytes, zone = bytes+live.Length, span(live.End(), zone.End()-live.End())
+		}
+		bytes += 2 * u.extent.unfoldBytes()
+	}
+	return bytes + 2*extentCost*sharers
 }
 
 func (s *Store) markDense(v *victim) { s.locked(func() { s.zones.MarkDense(v.Victim) }) }

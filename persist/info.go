@@ -43,7 +43,7 @@ func (s *Store) Info() Info {
 	id, l := s.super.UUID, s.super.Layout
 	info := Info{
 		UUID:    fmt.Sprintf("%x-%x-%x-%x-%x", id[:4], id[4:6], id[6:8], id[8:10], id[10:]),
-		Version: s.super.Version, Created: time.Unix(0, int64(s.super.Created)), Epoch: uint64(s.epoch),
+		Version: s.format, Created: time.Unix(0, int64(s.super.Created)), Epoch: uint64(s.epoch),
 		SizeBytes: l.SizeBytes,
 		Files:     s.files(), Extents: s.extents, Checkpoints: len(s.seals),
 		Objects: s.objectCount, Member: s.member(),

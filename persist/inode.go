@@ -32,9 +32,11 @@ type attrs struct {
 
 // extent maps part of a file, whose offset is its key in a map, to part of a
 // run. It remembers the whole run, so the writer's checksum survives a cut.
+// The run of a folded extent is many of the writer's, which its table lists.
 type extent struct {
 	object       vfs.ObjectID // 0 if the run is in this store
 	address      int64        // of the run, on the medium or in the object
+	table        table        // 0 unless it is folded
 	runBytes     uint32
 	sum          uint32 // of the run
 	skip, length uint32 // the part of the run that the file still uses

@@ -100,10 +100,7 @@ func (s *Store) writeMetaSnapshot() error {
 	if err := s.medium.Fence(); err != nil {
 		return err
 	}
-	sb := s.super
-	s.generation++
-	sb.Generation, sb.MetaSnapshot = s.generation, w.root
-	if err := writeSuperblocks(s.medium, sb.encode(), 0, 1); err != nil {
+	if err := s.updateSuperblocks(func(sb *superblock) { sb.MetaSnapshot = w.root }); err != nil {
 		return err
 	}
 	s.journal.Trim(w.root.Position)

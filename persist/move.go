@@ -2,6 +2,7 @@ package persist
 
 import (
 	"cmp"
+	"errors"
 	"iter"
 	"slices"
 
@@ -16,16 +17,35 @@ func (u extentRef) end() int64 { return u.offset + int64(u.extent.length) }
 func (u extentRef) remains() iter.Seq[extentRef] {
 	return func(yield func(extentRef) bool) {
 		for offset, e := range u.inode.extents.From(u.offset) {
-			if offset >= u.end() || offset >= u.offset && e.object == 0 && e.run() == u.extent.run() && !yield(extentRef{u.inode, offset, e}) {
+			if offset >= u.end() || offset >= u.offset && e.object == 0 && e.run() == u.extent.run() && e.table == u.extent.table && !yield(extentRef{u.inode, offset, e}) {
 				return
 			}
 		}
 	}
 }
 
+func (u extentRef) firstRemnant() (extentRef, bool) {
+	for piece := range u.remains() {
+		return piece, true
+	}
+	return extentRef{}, false
+}
+
+// mapsPerRecord bounds the extents that background work changes in one record.
+const mapsPerRecord = 128
+
 // evacuate moves what is left in a victim. It reports whether it did, or learned
 // something that the next round will act on.
 func (s *Store) evacuate(v *victim) (bool, error) {
+	switch err := s.unfoldRefs(v); {
+	case errors.Is(err, errBadTable):
+		s.markDense(v)
+		return true, nil
+	case errors.Is(err, errFull):
+		return false, nil
+	case err != nil:
+		return false, err
+	}
 	if !s.holdRefs(v) {
 		s.releaseRefs(v)
 		return true, nil
@@ -35,9 +55,12 @@ func (s *Store) evacuate(v *victim) (bool, error) {
 		s.markDense(v)
 		return true, nil
 	}
+	if len(data) == 0 { // it held only tables, or has been emptied meanwhile
+		return true, s.Sync()
+	}
 	placed, ok := s.placeMoved(int64(len(data)))
 	defer s.locked(func() { s.release(placed) })
-	if !ok || len(data) == 0 {
+	if !ok {
 		return false, nil
 	}
 	if err := s.writePlaced(data, placed); err != nil {
@@ -46,9 +69,8 @@ func (s *Store) evacuate(v *victim) (bool, error) {
 	if err := s.medium.Fence(); err != nil {
 		return false, s.journal.Fail(err)
 	}
-	const stepsPerRecord = 128
 	for moves := planMoves(all, data, placed); len(moves) > 0; {
-		steps := min(len(moves), stepsPerRecord)
+		steps := min(len(moves), mapsPerRecord)
 		_, err := s.mutate(Request{Unstable: true}, 2*steps*maxMapOpBytes, func(t *txn) (*inode, error) {
 			for _, m := range moves[:steps] {
 				if err := t.mayTouch(m.extentRef.inode); err != nil {
@@ -162,11 +184,8 @@ func planMoves(all []liveRange, data []byte, placed []Range) (moves []move) {
 // move remaps the first piece that writes have left of a reference since it was read,
 // and reports whether that was the last.
 func (t *txn) move(m *move) (done bool) {
-	var piece extentRef
-	for piece = range m.extentRef.remains() {
-		break
-	}
-	if piece.inode == nil {
+	piece, left := m.extentRef.firstRemnant()
+	if !left {
 		return true
 	}
 	for _, to := range m.to {

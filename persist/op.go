@@ -32,6 +32,7 @@ const (
 	opClone
 	opMapObject // only as stored: in memory it is an opMap
 	opObject
+	opMapFolded // likewise an opMap
 )
 
 // op is one primitive change to the state. A journal record is a list of ops
@@ -80,6 +81,8 @@ func (o *op) code(c *codec) {
 	kind := o.kind
 	if kind == opMap && o.extent.object != 0 {
 		kind = opMapObject
+	} else if kind == opMap && o.extent.folded() {
+		kind = opMapFolded
 	}
 	number(c, &kind)
 	number(c, &o.ino)
@@ -114,6 +117,11 @@ func (o *op) code(c *codec) {
 		o.extent.code(c)
 		number(c, &o.extent.object)
 		o.kind, c.failed = opMap, c.failed || o.extent.object == 0
+	case opMapFolded:
+		number(c, &o.offset)
+		o.extent.code(c)
+		number(c, &o.extent.table)
+		o.kind, c.failed = opMap, c.failed || !o.extent.folded()
 	case opObject: // ino is its ID, and end its length
 		number(c, &o.end)
 		c.copies(&o.copies)

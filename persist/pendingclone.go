@@ -28,6 +28,7 @@ type pendingClone struct {
 	zones                             *zones.Allocator
 	shares                            map[int]zones.Usage
 	objectLeaves                      []btree.Leaf[extent]
+	foldable                          foldQueue
 }
 
 func newPendingClone(o op, z *zones.Allocator) *pendingClone {
@@ -92,6 +93,7 @@ func (r *pendingClone) copy(source *inode) *inode {
 }
 
 func (r *pendingClone) countExtents(w *walk, n *inode) error {
+	var before btree.Item[extent]
 	for _, l := range n.extents.Leaves() {
 		inObjects := false
 		for _, it := range l.Items {
@@ -100,6 +102,11 @@ func (r *pendingClone) countExtents(w *walk, n *inode) error {
 			} else {
 				r.zones.Tally(r.shares, it.Value.run(), it.Value.used())
 			}
+			if it.Value.folded() {
+				r.zones.Tally(r.shares, it.Value.table.place(), Range{})
+			}
+			r.foldable.notice(n, before, it)
+			before = it
 		}
 		if inObjects {
 			r.objectLeaves = append(r.objectLeaves, l)
@@ -140,6 +147,9 @@ func (st *state) adopt(r *pendingClone, into *export) {
 		st.sources[source] += files
 	}
 	st.zones.CountShared(r.shares)
+	if st.folding {
+		st.foldable = append(st.foldable, r.foldable...)
+	}
 	if len(r.objectLeaves) > 0 {
 		st.uncounted = append(st.uncounted, r.objectLeaves)
 	}

@@ -7,6 +7,7 @@ import (
 	"sync"
 	"syscall"
 
+	"github.com/crfs/crfs/internal/store/btree"
 	"github.com/crfs/crfs/internal/store/medium"
 	"github.com/crfs/crfs/internal/vfs"
 )
@@ -31,15 +32,16 @@ type Located struct {
 	End  int64
 	Attr vfs.Attr
 
-	store *Store
+	store  *Store
+	pinned []btree.Item[extent]
 }
 
 // Locate says where bytes lie in the medium's memory, for a reader who will
 // fetch them and check their checksums itself. It fails if the medium is not
 // mapped or the file is evicted, and File.Read then has them.
 func (f File) Locate(offset int64, length, maxPieces int) (*Located, error) {
-	s := f.view.store
-	return inspect(f.view, func() (*Located, error) {
+	s, maxPieces := f.view.store, max(maxPieces, 1)
+	l, err := inspect(f.view, func() (*Located, error) {
 		n, end, err := f.readable(offset, length)
 		if err != nil {
 			return nil, err
@@ -48,15 +50,31 @@ func (f File) Locate(offset int64, length, maxPieces int) (*Located, error) {
 			return nil, errNotMapped
 		}
 		l := &Located{Attr: n.stat(), store: s}
-		l.Pieces, l.End = s.pin(nil, n, offset, end, max(maxPieces, 1))
+		l.pinned, l.End = s.pin(nil, n, offset, end, maxPieces)
+		s.busy.Add(1)
 		return l, nil
 	})
+	if err != nil {
+		return nil, err
+	}
+	defer s.busy.Done()
+	if l.Pieces, err = s.piecesOf(nil, l.pinned); err != nil {
+		l.Release()
+		return nil, err
+	}
+	if len(l.Pieces) > maxPieces {
+		end := l.Pieces[maxPieces].Offset
+		s.locked(func() { s.counters.ReadBytes -= uint64(l.End - end) })
+		l.Pieces, l.End = l.Pieces[:maxPieces], end
+	}
+	return l, nil
 }
 
 // Release lets the space be reused. Revoke remote access first. Releasing twice
 // changes nothing.
 func (l *Located) Release() {
-	l.store.unpin(&l.Pieces)
+	l.store.unpin(&l.pinned)
+	l.Pieces = nil
 }
 
 // readable returns the file, and where a read of it ends.
@@ -71,7 +89,8 @@ func (f File) readable(offset int64, length int) (*inode, int64, error) {
 	return n, offset + max(0, min(int64(length), n.size-offset)), n.checkWhole(offset, length)
 }
 
-func (s *Store) pin(pieces []Piece, n *inode, first, end int64, maxPieces int) ([]Piece, int64) {
+// pin appends the parts of a file's extents that a read needs, and holds them.
+func (s *Store) pin(pinned []btree.Item[extent], n *inode, first, end int64, maxExtents int) ([]btree.Item[extent], int64) {
 	s.pinning.Lock()
 	defer s.pinning.Unlock()
 	for offset, e := range n.extents.From(first) {
@@ -81,43 +100,76 @@ func (s *Store) pin(pieces []Piece, n *inode, first, end int64, maxPieces int) (
 		if offset, e = e.within(offset, first, end); e.length == 0 || e.object != 0 {
 			continue
 		}
-		if len(pieces) == maxPieces {
+		if len(pinned) == maxExtents {
 			end = offset
 			break
 		}
-		s.zones.Hold(e.run())
-		pieces = append(pieces, Piece{Offset: offset, Length: e.length, Skip: e.skip, Run: e.run(), Sum: e.sum})
+		s.hold(e)
+		pinned = append(pinned, btree.Item[extent]{Key: offset, Value: e})
 	}
 	s.counters.ReadBytes += uint64(end - first)
-	return pieces, end
+	return pinned, end
 }
 
-func (s *Store) unpin(pieces *[]Piece) {
+func (s *Store) unpin(pinned *[]btree.Item[extent]) {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
 	s.pinning.Lock()
 	defer s.pinning.Unlock()
-	for _, p := range *pieces {
-		s.zones.Release(p.Run)
+	for _, it := range *pinned {
+		s.letGo(it.Value)
 	}
-	*pieces = nil
+	*pinned = nil
+}
+
+// piecesOf appends a piece for each run that pinned extents use. It reads their tables.
+func (s *Store) piecesOf(pieces []Piece, pinned []btree.Item[extent]) ([]Piece, error) {
+	for _, it := range pinned {
+		if !it.Value.folded() {
+			pieces = append(pieces, it.Value.piece(it.Key))
+			continue
+		}
+		var scratch [maxFoldRuns]vfs.Run
+		runs, err := s.runsOf(it.Value, scratch[:])
+		if err != nil {
+			return nil, fmt.Errorf("at offset %d: %w", it.Key, err)
+		}
+		for offset, e := range unfolded(it.Key, it.Value, runs) {
+			pieces = append(pieces, e.piece(offset))
+		}
+	}
+	return pieces, nil
+}
+
+func (e extent) piece(offset int64) Piece {
+	return Piece{Offset: offset, Length: e.length, Skip: e.skip, Run: e.run(), Sum: e.sum}
 }
 
 // Read implements vfs.File. It checks the checksum of every run that it touches.
-func (f File) Read(into []byte, offset int64) (int, error) {
+func (f File) Read(into []byte, offset int64) (int, error) { return f.readSettled(into, offset, nil) }
+
+// ReadSummed is Read, and also returns the checksum of what it read, which it
+// makes mostly from those that it has checked.
+func (f File) ReadSummed(into []byte, offset int64) (count int, sum uint32, err error) {
+	count, err = f.readSettled(into, offset, &sum)
+	return count, sum, err
+}
+
+func (f File) readSettled(into []byte, offset int64, sum *uint32) (int, error) {
 	for {
-		if count, err := f.read(into, offset); !errors.Is(err, errMoved) {
+		if count, err := f.read(into, offset, sum); !errors.Is(err, errMoved) {
 			return count, err
 		}
 	}
 }
 
-func (f File) read(into []byte, offset int64) (int, error) {
+func (f File) read(into []byte, offset int64, sum *uint32) (int, error) {
 	s := f.view.store
 	var few [34]Piece
+	var fewPinned [len(few)]btree.Item[extent]
 	var origin []byte
 	var remote []vfs.Part
-	pieces := few[:0]
+	pieces, pinned := few[:0], fewPinned[:0]
 	end, err := inspect(f.view, func() (int64, error) {
 		n, end, err := f.readable(offset, len(into))
 		switch {
@@ -129,7 +181,7 @@ func (f File) read(into []byte, offset int64) (int, error) {
 			if remote, err = s.remoteParts(n, offset, end); err != nil {
 				return 0, err
 			}
-			pieces, _ = s.pin(pieces, n, offset, end, math.MaxInt)
+			pinned, _ = s.pin(pinned, n, offset, end, math.MaxInt)
 			s.busy.Add(1)
 		}
 		return end, nil
@@ -141,8 +193,10 @@ func (f File) read(into []byte, offset int64) (int, error) {
 	if origin != nil {
 		err = s.readEvicted(origin, into, offset)
 	} else {
-		err = s.readPieces(pieces, into, offset)
-		s.unpin(&pieces)
+		if pieces, err = s.piecesOf(pieces, pinned); err == nil {
+			err = s.readPieces(pieces, into, offset)
+		}
+		s.unpin(&pinned)
 		s.busy.Done()
 		if err != nil {
 			s.currentTier().Damaged(f.handle())
@@ -152,6 +206,9 @@ func (f File) read(into []byte, offset int64) (int, error) {
 	}
 	if err != nil {
 		return 0, fmt.Errorf("read inode %d: %w", f.open.inode.ino, err)
+	}
+	if sum != nil {
+		*sum = sumOfRead(pieces, into, offset)
 	}
 	return len(into), nil
 }

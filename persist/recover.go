@@ -31,6 +31,7 @@ func recoverStore(m medium.Medium, s *salvage) (*recovery, error) {
 		return nil, err
 	}
 	r := &recovery{medium: m, super: t, state: newState(t.Layout), salvage: s, journal: t.ring(m).Reader(t.MetaSnapshot.Position, t.MetaSnapshot.Sequence)}
+	r.state.format = t.Version
 	r.journal.Salvage, r.journal.Arrived = s != nil, r.arrived
 	if err := r.loadMetaSnapshot(); err != nil {
 		return nil, err

@@ -56,6 +56,10 @@ func (s *salvage) repairState(t *txn) {
 			t.makeRoot(e.id, e.name)
 		}
 	}
+	for _, u := range s.rebuilt {
+		t.emit(&op{kind: opMap, ino: u.inode.ino, offset: u.offset, extent: u.extent})
+	}
+	s.repairObjects(t)
 	for root, sl := range t.seals {
 		if s.hasDamage(root) || sl.digest != digestOf(root) {
 			t.emit(&op{kind: opUnseal, ino: root.ino})

@@ -6,6 +6,8 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/dustin/go-humanize"
+
 	"github.com/crfs/crfs/internal/vfs"
 )
 
@@ -83,6 +85,19 @@ func (s *Store) mayGrow(u priority, bytes int64) error {
 		return s.full()
 	}
 	return nil
+}
+
+// MetadataFor returns the metadata budget that covers so much data, if it is
+// written in sequence: 64 KiB for each GiB.
+func MetadataFor(dataBytes int64) int64 { return dataBytes >> 14 }
+
+func (s *Store) warnIfBudgetIsShort() {
+	var capacityBytes int64
+	s.locked(func() { capacityBytes, _ = s.capacity() })
+	if needed := MetadataFor(capacityBytes); needed > s.budget {
+		s.log.Warn("the memory for metadata does not cover the capacity, so writes will fail before it is full; raise --memory",
+			"capacity", humanize.IBytes(uint64(capacityBytes)), "metadata_budget", humanize.IBytes(uint64(s.budget)), "needed", humanize.IBytes(uint64(needed)))
+	}
 }
 
 func (e *export) mayGrow(bytes int64) error {

@@ -2,6 +2,7 @@ package persist
 
 import (
 	"errors"
+	"math"
 	"syscall"
 )
 
@@ -10,7 +11,9 @@ type salvage struct {
 	report     Report
 	problems   map[*inode]string // the first of each file
 	badExtents map[*inode][]Range
+	badObjects map[objectPlace]string // of a data server
 	lostNames  []lostName
+	rebuilt    []extentRef // plain extents, to replace folded ones whose tables are damaged
 
 	inJournal    bool
 	lostMetadata bool
@@ -23,9 +26,24 @@ type lostName struct {
 	name   string
 }
 
+// markDamaged passes over a file of objects, each of which is whole or missing by itself.
 func (s *salvage) markDamaged(n *inode, problem string) {
-	if n != nil && n.dir == nil && s.problems[n] == "" {
+	if n != nil && n.dir == nil && !n.holdsObjects() && s.problems[n] == "" {
 		s.problems[n] = problem
+	}
+}
+
+// markBad notes bytes that a repair must take out of a file. An object goes whole.
+func (s *salvage) markBad(n *inode, bad Range, problem string) {
+	if !n.holdsObjects() {
+		s.markDamaged(n, problem)
+		s.badExtents[n] = append(s.badExtents[n], bad)
+		return
+	}
+	for index := bad.Offset / ObjectStride; index <= (bad.End()-1)/ObjectStride; index++ {
+		if at := (objectPlace{n, index}); s.badObjects[at] == "" {
+			s.badObjects[at] = problem
+		}
 	}
 }
 
@@ -35,7 +53,12 @@ func (s *salvage) lost(st *state, problem string) {
 	s.report.Damage = append(s.report.Damage, Damage{Problem: problem})
 	s.lostMetadata = true
 	if !s.inJournal {
-		s.markDamaged(st.inodes[s.lastIno], "part of its description may be lost")
+		n := st.inodes[s.lastIno]
+		s.markDamaged(n, "part of its description may be lost")
+		if n != nil && n.holdsObjects() && n.usedBytes > 0 {
+			last, _ := n.extents.Floor(math.MaxInt64)
+			s.markBad(n, span(last.Key, 1), "part of its description may be lost")
+		}
 		return
 	}
 	s.gapBeforeIno = st.nextIno
@@ -55,7 +78,9 @@ func (s *salvage) apply(st *state, o *op) {
 	n := st.inodes[o.ino]
 	switch o.kind {
 	case opInode, opMap, opSetXattr:
-		s.lastIno = o.ino
+		if !s.inJournal || !o.extent.folded() { // folding is no sign of a writer
+			s.lastIno = o.ino
+		}
 	case opLink:
 		if !s.inJournal {
 			s.lastIno = 0

@@ -33,6 +33,7 @@ type state struct {
 	sources  map[string]int64 // how many evicted files read from each
 	zones    zones.Allocator
 	sequence uint64 // of the record being applied
+	format   uint32 // which both superblocks have
 
 	objectTable
 	cluster   Cluster // nil on a lone server; set before the store is used
@@ -41,6 +42,9 @@ type state struct {
 	unadopted int                    // inodes of a pending clone, which are numbered from nextIno up
 	discarded [][]btree.Leaf[extent] // for sweep
 	ending    []*session             // that have ended, and whose opens are for sweep
+
+	folding  bool // all that could be folded is in foldable
+	foldable foldQueue
 
 	epoch    uint32
 	nextIno  uint64 // numbers are never reused

@@ -8,6 +8,8 @@ import (
 	"sync"
 	"time"
 
+	lru "github.com/hashicorp/golang-lru/v2"
+
 	"github.com/crfs/crfs/internal/store/journal"
 	"github.com/crfs/crfs/internal/store/medium"
 )
@@ -41,8 +43,11 @@ type Store struct {
 	stop         chan struct{}
 	compacting   sync.Mutex // taken before mu
 	stepItems    int
-	betweenSteps func() // runs without the lock
-	generation   uint64 // of the superblock; it belongs to the metadata snapshot under way
+	betweenSteps func()                    // runs without the lock
+	tableBlocks  *lru.Cache[int64, []byte] // of a disk, by address
+
+	updating sync.Mutex // guards latest
+	latest   superblock
 
 	// mu guards the rest. It is taken before the journal's lock, and is never
 	// held over I/O or for more than a step of long work.
@@ -68,8 +73,9 @@ type Store struct {
 	nextMetaSnapshotZones int // that the metadata snapshot under way has taken
 }
 
-// Open recovers the store on a medium and puts it in service. The caller
-// closes the medium, after the store.
+// Open recovers the store on a medium and puts it in service. It migrates a store
+// of an older format, which older programs then refuse. The caller closes the
+// medium, after the store.
 func Open(m medium.Medium, options Options) (*Store, error) {
 	began := time.Now()
 	r, err := recoverStore(m, nil)
@@ -93,7 +99,7 @@ func Open(m medium.Medium, options Options) (*Store, error) {
 
 func newStore(r *recovery, options Options) *Store {
 	s := &Store{
-		medium: r.medium, mapped: r.medium.Memory(), super: r.super.superblock, generation: r.super.Generation,
+		medium: r.medium, mapped: r.medium.Memory(), super: r.super.superblock, latest: r.super.superblock,
 		log:      cmp.Or(options.Log, slog.New(slog.DiscardHandler)),
 		budget:   cmp.Or(options.MetadataBytes, defaultMetadataBytes),
 		verifier: random(), stop: make(chan struct{}),
@@ -103,6 +109,7 @@ func newStore(r *recovery, options Options) *Store {
 	}
 	s.journal, s.sequence = r.journal.Resume(), r.journal.Last()
 	s.txn.Store, s.metaSnapshotEnded.L, s.tier = s, &s.mu, hookTier{}
+	s.tableBlocks, _ = lru.New[int64, []byte](cachedTableBlocks) // the size is valid
 	s.zones.Open(journal.Align(s.medium))
 	return s
 }
@@ -112,9 +119,19 @@ func (s *Store) resume(r *recovery) error {
 	if r.super.invalid {
 		s.log.Warn("one superblock is torn or damaged; restoring it from the other copy", "store", s.medium.Info().Path)
 	}
+	if paired, ok := s.medium.(medium.Paired); ok {
+		paired.SetFormat(s.format)
+	}
 	if err := r.makeDurable(); err != nil {
 		return err
 	}
+	if err := s.migrate(); err != nil {
+		return err
+	}
+	if s.format != formatVersion {
+		s.log.Info("the store keeps its format until its mirror is upgraded and current", "format", s.format)
+	}
+	s.warnIfBudgetIsShort()
 	_, err := s.mutate(Request{}, 0, func(t *txn) (*inode, error) {
 		t.beginEpoch()
 		return nil, nil
@@ -126,7 +143,7 @@ func (s *Store) resume(r *recovery) error {
 }
 
 // backgroundLoop does what no caller waits for: it syncs unstable changes, moves the
-// mark, and compacts before writers must.
+// mark, migrates, folds, and compacts before writers must.
 func (s *Store) backgroundLoop() {
 	ticker := time.NewTicker(backgroundEvery)
 	defer ticker.Stop()
@@ -137,6 +154,9 @@ func (s *Store) backgroundLoop() {
 		case <-ticker.C:
 		}
 		err := s.journal.SyncMark()
+		if err == nil {
+			err = cmp.Or(s.migrate(), s.fold(foldPatience))
+		}
 		if err == nil && s.fragmented() {
 			_, err = s.compact()
 		}
@@ -145,7 +165,7 @@ func (s *Store) backgroundLoop() {
 			return
 		}
 		if err != nil && !errors.Is(err, ErrClosed) {
-			s.log.Warn("compaction stopped", "error", err)
+			s.log.Warn("background work stopped", "error", err)
 		}
 	}
 }

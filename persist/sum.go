@@ -6,7 +6,7 @@ import (
 )
 
 // Sum returns the CRC32C of the whole file. It combines the checksums that the
-// writers made, and reads only runs that were cut, or a file that is evicted.
+// writers made, and reads only extents that were cut, or a file that is evicted.
 // If the file changes meanwhile, it gives ErrChanged.
 func (f File) Sum() (uint32, error) {
 	n, err := inspectExclusive(f.view, func() (inode, error) {
@@ -33,6 +33,19 @@ func (f File) Sum() (uint32, error) {
 		err = ErrChanged
 	}
 	return c.sum, err
+}
+
+// sumOfRead returns the checksum of data, which is a file from offset on and holds
+// the pieces. Only for a full run is combining surely faster than summing again.
+func sumOfRead(pieces []Piece, data []byte, offset int64) (sum uint32) {
+	var shifter crc32c.Shifter
+	for _, p := range pieces {
+		if p.Length == vfs.MaxRunBytes {
+			sum = shifter.Shift(crc32c.Extend(sum, data[:p.Offset-offset]), vfs.MaxRunBytes) ^ p.Sum
+			data, offset = data[p.Offset-offset+vfs.MaxRunBytes:], p.Offset+vfs.MaxRunBytes
+		}
+	}
+	return crc32c.Extend(sum, data)
 }
 
 // combiner extends the checksum of a file's first bytes.

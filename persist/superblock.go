@@ -21,7 +21,7 @@ const (
 	markOffset   = medium.LabelBytes + blockBytes
 	journalStart = 64 << 10
 
-	formatVersion = 1
+	formatVersion = medium.NewestFormat
 	knownFeatures = 0
 
 	minJournalBytes = 32 << 10
@@ -36,7 +36,7 @@ var (
 	magic             = [8]byte{'c', 'r', 'f', 's', 't', 'o', 'r', 'e'}
 )
 
-// layout is fixed when the store is formatted.
+// layout is chosen when the store is formatted, and only Grow changes it.
 type layout struct {
 	SizeBytes, JournalBytes, ZoneBytes int64
 }
@@ -70,7 +70,7 @@ type superblock struct {
 	Salt     uint64 // seeds the checksums of frames, so none of another store's is valid
 	Created  vfs.Time
 	Layout   layout
-	// Generation counts metadata snapshots. Of two valid superblocks the later one holds.
+	// Generation counts changes. Of two valid superblocks the later one holds.
 	Generation   uint64
 	MetaSnapshot metaSnapshotRoot
 }
@@ -108,7 +108,7 @@ func decodeSuperblock(block []byte) (superblock, error) {
 	if binary.LittleEndian.Uint32(block[blockBytes-4:]) != vfs.Sum(block[:blockBytes-4]) {
 		return sb, errUnreadable
 	}
-	if sb.Version != formatVersion || sb.Features&^knownFeatures != 0 {
+	if !sb.knownVersion() || sb.Features&^knownFeatures != 0 {
 		return sb, sb.unsupported()
 	}
 	root := sb.MetaSnapshot
@@ -117,6 +117,10 @@ func decodeSuperblock(block []byte) (superblock, error) {
 		return sb, errMalformed
 	}
 	return sb, nil
+}
+
+func (sb *superblock) knownVersion() bool {
+	return sb.Version >= medium.FirstFormat && sb.Version <= formatVersion
 }
 
 func (sb *superblock) unsupported() error {
@@ -172,7 +176,7 @@ func explainNoSuperblock(m medium.Medium, copies [2]superblock, errs [2]error) e
 		return ErrForeign
 	}
 	// Another version may keep its checksum elsewhere.
-	if copies[0].Magic == magic && copies[0].Version != formatVersion && copies[1].Version != formatVersion {
+	if copies[0].Magic == magic && !copies[0].knownVersion() && !copies[1].knownVersion() {
 		return copies[0].unsupported()
 	}
 	return fmt.Errorf("%w (%s; %s)", ErrNoSuperblock, errs[0].Error(), errs[1].Error())
@@ -188,6 +192,15 @@ func Roots(m medium.Medium) ([]Range, error) {
 		return nil, err
 	}
 	return []Range{span(medium.LabelBytes, t.Layout.zoneStart()-medium.LabelBytes)}, nil
+}
+
+// updateSuperblocks durably changes both copies.
+func (s *Store) updateSuperblocks(change func(*superblock)) error {
+	s.updating.Lock()
+	defer s.updating.Unlock()
+	change(&s.latest)
+	s.latest.Generation++
+	return writeSuperblocks(s.medium, s.latest.encode(), 0, 1)
 }
 
 // writeSuperblocks writes the given copies in turn, so a crash tears only one.

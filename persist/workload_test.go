@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strconv"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -61,7 +62,7 @@ var calls = []struct {
 	{"close", 8, (*workload).closeFile}, {"session", 3, (*workload).turnSession}, {"seal", 2, (*workload).seal},
 	{"unseal", 2, (*workload).unseal}, {"clone", 2, (*workload).clone}, {"evict", 2, (*workload).evict},
 	{"recall", 4, (*workload).recall}, {"compact", 2, (*workload).compact}, {"leave zones", 5, (*workload).leaveZones},
-	{"export", 1, (*workload).addExport},
+	{"export", 1, (*workload).addExport}, {"fold", 6, (*workload).fold},
 }
 
 var errNothingToDo = errors.New("nothing to call it on")
@@ -258,6 +259,9 @@ func (w *workload) xattr() error {
 func (w *workload) bytes(length int) []byte { return testenv.Bytes(w.rng.Uint64(), length) }
 
 func (w *workload) batch() (batch vfs.Batch) {
+	if w.rng.IntN(3) == 0 { // for folding
+		return inRuns(w.bytes(1000+w.rng.IntN(4000)), w.rng.Int64N(6000), 250)
+	}
 	for range 1 + w.rng.IntN(3) {
 		data := w.bytes(1 + w.rng.IntN(1<<(6+w.rng.IntN(8))))
 		batch.Runs = append(batch.Runs, vfs.Run{Offset: w.rng.Int64N(6000), Length: uint32(len(data)), Sum: vfs.Sum(data)})
@@ -386,6 +390,15 @@ func (w *workload) compact() error {
 	w.unstable = false
 	w.store.releaseIdleZones()
 	if moved, err := w.store.compact(); moved || err != nil {
+		return err
+	}
+	return errNothingToDo
+}
+
+func (w *workload) fold() error {
+	w.unstable = true
+	before := w.store.Stats().Extents
+	if err := w.store.fold(-time.Hour); err != nil || w.store.Stats().Extents < before {
 		return err
 	}
 	return errNothingToDo

@@ -210,6 +210,9 @@ func (t *txn) mapRuns(n *inode, w written) error {
 		return err
 	}
 	if w.object.Copies != nil {
+		if err := t.mayHaveObjects(); err != nil {
+			return err
+		}
 		return t.mapObject(n, w)
 	}
 	o := op{kind: opMap, ino: n.ino}

@@ -61,6 +61,19 @@ type Repairer interface {
 	Repair(offset, length int64, valid func(other []byte) bool) error
 }
 
+// The formats of a store: that of the first release, and the latest that this program opens.
+const FirstFormat, NewestFormat = 1, 2
+
+// Paired is a [Medium] whose second copy another server, perhaps an older one, must be able to open.
+type Paired interface {
+	Repairer
+	// SetFormat says, before the first write, which format the store has.
+	SetFormat(format uint32)
+	// RaiseFormat is SetFormat for a store in use. It fails unless the other
+	// copy is current, and its server opens that format.
+	RaiseFormat(format uint32) bool
+}
+
 // Kind is a family of media.
 type Kind string
 

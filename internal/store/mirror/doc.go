@@ -31,6 +31,12 @@
 // win. Any mixture of the two copies is a state that a crash could have left, so
 // the mirror stays current throughout.
 //
+// # Formats
+//
+// A copy is no use to a server that cannot open it. So a primary takes no mirror
+// that is too old for the store's format, and lets the format rise only while a
+// mirror that is new enough is current.
+//
 // # Trust
 //
 // A mirror believes a connection only after dialling its own peer's address

@@ -72,7 +72,7 @@ func (in *inbound) Serve(req *oncrpc.Request) {
 	}
 	body, payload, err := in.dispatch(req)
 	switch {
-	case req.Number > procRead:
+	case req.Number > procFormat:
 		_ = req.Refuse(oncrpc.Refusal{Code: oncrpc.ProcedureUnavailable})
 	case errors.Is(err, xdr.ErrMalformed):
 		_ = req.Refuse(oncrpc.Refusal{Code: oncrpc.GarbageArgs})
@@ -95,6 +95,8 @@ func (in *inbound) dispatch(req *oncrpc.Request) (body xdr.Message, payload []by
 	case procProbe:
 		label := c.Label()
 		return &Peer{Node: label.Node, Role: label.Role, SizeBytes: c.medium.Info().SizeBytes}, nil, nil
+	case procFormat:
+		return new(word(medium.NewestFormat)), nil, nil
 	case procVouch:
 		return xdr.Void{}, nil, decodeAnd(req, c.confirmToken)
 	case procHello:

@@ -29,7 +29,8 @@ type outbound struct {
 	conn       oncrpc.Conn
 	oneSided   oncrpc.OneSided // nil unless the mirror's medium can be exposed
 	helloReply helloReply
-	native     bool // FLUSH makes placed bytes durable
+	format     uint32 // the newest that the mirror's server opens
+	native     bool   // FLUSH makes placed bytes durable
 
 	ctx context.Context
 	end context.CancelCauseFunc
@@ -44,8 +45,9 @@ type extent struct {
 	placed bool // by RDMA WRITE, unseen by the mirror's processor
 }
 
-// connect says hello. The connection lasts no longer than ctx.
-func (c *Copy) connect(ctx context.Context, within time.Duration) (*outbound, error) {
+// connect says hello, to a server that opens the store's format. The connection
+// lasts no longer than ctx.
+func (c *Copy) connect(ctx context.Context, within time.Duration, format uint32) (*outbound, error) {
 	greeting, cancel := context.WithTimeout(ctx, within)
 	defer cancel()
 	conn, err := c.options.Dial(greeting)
@@ -57,7 +59,10 @@ func (c *Copy) connect(ctx context.Context, within time.Duration) (*outbound, er
 	c.token.Store(&h.token)
 	defer c.token.Store(nil)
 	out := &outbound{copy: c, conn: conn, windows: map[word]oncrpc.Remote{}}
-	if err = exchange(greeting, conn, &oncrpc.Call{}, procHello, &h, &out.helloReply); err == nil && out.helloReply.superseded {
+	if out.format, err = askFormat(greeting, conn, format); err == nil {
+		err = exchange(greeting, conn, &oncrpc.Call{}, procHello, &h, &out.helloReply)
+	}
+	if err == nil && out.helloReply.superseded {
 		err = ErrSuperseded
 	}
 	if err != nil {

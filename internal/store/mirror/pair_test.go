@@ -84,6 +84,7 @@ type host struct {
 	url   link.URL
 	peer  atomic.Pointer[host]
 	cut   atomic.Bool // it can dial nobody
+	old   atomic.Bool // it answers new connections as the first release does
 
 	mu     sync.Mutex
 	medium *sim.Medium
@@ -145,6 +146,9 @@ func (h *host) powerCycle(image func(*sim.Medium) *sim.Medium) {
 func (h *host) Admit(peer oncrpc.Peer) (oncrpc.Handler, error) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
+	if h.old.Load() {
+		return firstRelease{h.copy.Handler(peer)}, nil
+	}
 	return h.copy.Handler(peer), nil
 }
 

@@ -7,6 +7,7 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/crfs/crfs/internal/store/medium"
 )
@@ -71,7 +72,8 @@ type Primary struct {
 	supervisor sync.WaitGroup
 	opened     chan Contents
 	detach     chan chan error
-	holdTurn   sync.Mutex // one hold at a time
+	holdTurn   sync.Mutex    // one hold at a time
+	format     atomic.Uint32 // the store's
 
 	mu      sync.Mutex
 	changed sync.Cond
@@ -91,8 +93,8 @@ type Primary struct {
 }
 
 var (
-	_ medium.Medium   = (*Primary)(nil)
-	_ medium.Repairer = (*Primary)(nil)
+	_ medium.Medium = (*Primary)(nil)
+	_ medium.Paired = (*Primary)(nil)
 )
 
 // Lead returns the medium on which to open the store. The copy must be severed,

@@ -137,7 +137,7 @@ func TestAMirrorRefusesAllButItsOwnPrimary(t *testing.T) {
 			first, second := newPair(t, setups[0].patient())
 			spoil(first, second)
 			before := second.medium.Fences()
-			if _, err := first.copy.connect(t.Context(), time.Minute); err == nil || !strings.Contains(err.Error(), want) {
+			if _, err := first.copy.connect(t.Context(), time.Minute, 0); err == nil || !strings.Contains(err.Error(), want) {
 				t.Errorf("got %v", err)
 			}
 			if second.medium.Fences() != before {
@@ -149,7 +149,7 @@ func TestAMirrorRefusesAllButItsOwnPrimary(t *testing.T) {
 
 func TestAMirrorChecksEveryCall(t *testing.T) {
 	first, second := newPair(t, setups[0].patient())
-	out, err := first.copy.connect(t.Context(), time.Minute)
+	out, err := first.copy.connect(t.Context(), time.Minute, 0)
 	check(t, err)
 	defer func() { check(t, out.conn.Close()) }()
 	call := func(number uint32, args xdr.Message) error {
@@ -174,7 +174,7 @@ func TestAMirrorChecksEveryCall(t *testing.T) {
 		call(procRead, &span{testData.Offset, -1}),
 		call(procSums, &sumsArgs{ranges: []medium.Range{testData}}),
 		call(procHello, new(word(0))),
-		call(procRead+1, xdr.Void{}),
+		call(procFormat + 1, xdr.Void{}),
 	} {
 		if err == nil {
 			t.Errorf("bad call %d succeeded", i)

@@ -68,7 +68,7 @@ func (p *Primary) pause(delay time.Duration) {
 // runConnection connects, brings the mirror into step, and stays until the connection
 // ends. If the mirror was in step, it returns when that last answered.
 func (p *Primary) runConnection(within time.Duration, store Contents) (heard time.Time, err error) {
-	out, err := p.copy.connect(p.ctx, within)
+	out, err := p.copy.connect(p.ctx, within, p.format.Load())
 	if err != nil {
 		return time.Time{}, err
 	}

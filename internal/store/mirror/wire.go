@@ -30,9 +30,10 @@ const version = 1
 //	flush       ranges
 //	sums        seed, ranges     a checksum for each range
 //	read        range            payload
+//	format                       the newest format of a store that it opens
 //
-// From mark on, they need a connection that hello has admitted; from expose
-// on, one that has also made its mark.
+// From mark to read, they need a connection that hello has admitted; from expose
+// on, one that has also made its mark. The first release has no format.
 const (
 	procPing = iota
 	procProbe
@@ -44,6 +45,7 @@ const (
 	procFlush
 	procSums
 	procRead
+	procFormat
 )
 
 const (
