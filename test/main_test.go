@@ -23,5 +23,11 @@ func TestMain(m *testing.M) {
 		}
 		return
 	}
+	if seed, err := strconv.ParseUint(os.Getenv(soakJobVariable), 10, 64); err == nil {
+		if err := (soakJob{seed, os.Args[1], os.Args[2]}).run(); err != nil {
+			log.Fatal(err)
+		}
+		return
+	}
 	rig.Main(m)
 }

@@ -140,12 +140,17 @@ func describeTree(root string) (string, error) {
 // Each operation runs on either mount, and ends with its file closed, so the
 // two together must behave as one ordinary directory.
 func TestTwoMountsBehaveAsOneDirectory(t *testing.T) {
-	for name, value := range map[string]int{"rapid.seed": testenv.Number(t, "CRFS_SEED", 1), "rapid.checks": testenv.Number(t, "CRFS_MODEL_RUNS", 25)} {
-		check(t, flag.Set(name, strconv.Itoa(value)))
-	}
-	for _, mode := range []string{"--writeback=false", "--writeback"} {
-		t.Run(mode[2:], func(t *testing.T) {
-			c, model, runs := newTwoNodes(t, rig.ServerOptions{}, mode, "--chunk-size=128K"), testenv.Dir(t), 0
+	check(t, flag.Set("rapid.seed", strconv.Itoa(testenv.Number(t, "CRFS_SEED", 1))))
+	usual := func(t *testing.T) *rig.Server { return rig.Serve(t, rig.ServerOptions{}) }
+	cluster := func(t *testing.T) *rig.Server { return serveCluster(t, rig.ServerOptions{}, "128M", "128M").Name() }
+	for _, setup := range []struct {
+		name, mode string
+		runs       int
+		serve      func(*testing.T) *rig.Server
+	}{{"writeback=false", "--writeback=false", 25, usual}, {"writeback", "--writeback", 25, usual}, {"cluster", "--writeback=false", 8, cluster}} {
+		t.Run(setup.name, func(t *testing.T) {
+			check(t, flag.Set("rapid.checks", strconv.Itoa(testenv.Number(t, "CRFS_MODEL_RUNS", setup.runs))))
+			c, model, runs := mountTwice(t, setup.serve(t), setup.mode, "--chunk-size=128K"), testenv.Dir(t), 0
 			rapid.Check(t, func(t *rapid.T) {
 				runs++
 				name := strconv.Itoa(runs)
@@ -166,6 +171,7 @@ func TestTwoMountsBehaveAsOneDirectory(t *testing.T) {
 				})
 			})
 			expectRingsIfUnderRun(t, c.a, c.b)
+			expectEqual(t, "data servers were used", movedDirectly(t, c.a, "written")+movedDirectly(t, c.b, "written") > 0, c.server.Cluster != nil)
 		})
 	}
 }

@@ -20,8 +20,13 @@ import (
 )
 
 func TestNodesInterleaveRecordsInOneFile(t *testing.T) {
+	newTwoNodes(t, rig.ServerOptions{}).interleaveRecords(t)
+}
+
+// interleaveRecords has the nodes share the writing of a file, and returns its size.
+func (c twoNodes) interleaveRecords(t *testing.T) int {
 	const recordBytes, records = 47_008, 400
-	c, want := newTwoNodes(t, rig.ServerOptions{}), testenv.Bytes(1, recordBytes*records)
+	want := testenv.Bytes(1, recordBytes*records)
 	var nodes errgroup.Group
 	for first, node := range []*rig.Mounted{c.a, c.b} {
 		file := openFile(t, node.Path("shared"), createFlags)
@@ -35,6 +40,7 @@ func TestNodesInterleaveRecordsInOneFile(t *testing.T) {
 	check(t, nodes.Wait())
 	c.expect(t, "shared", want)
 	expectRingsIfUnderRun(t, c.a, c.b)
+	return len(want)
 }
 
 // locker takes or drops an exclusive lock on a whole file.

@@ -1,123 +1,154 @@
 package e2e
 
 import (
-	"bytes"
-	"errors"
 	"fmt"
 	"math/rand/v2"
-	"os"
 	"slices"
-	"strconv"
-	"strings"
-	"sync/atomic"
-	"syscall"
 	"testing"
 	"time"
 
-	"golang.org/x/sync/errgroup"
-
 	"github.com/crfs/crfs/internal/testenv"
-	"github.com/crfs/crfs/internal/testenv/libc"
 	"github.com/crfs/crfs/internal/testenv/rig"
 )
 
-// soakWriter rotates checkpoints with calls that would fail, or leave wrong
-// bytes, if any took effect twice, late or never.
-type soakWriter struct {
-	own, other string // its directory, on its own node and on the other
-	random     *rand.Rand
-	last       []byte
-	generation int
+// soak is four jobs on two nodes, which must see no error whatever else is killed.
+type soak struct {
+	twoNodes
+	t      *testing.T
+	random *rand.Rand
+	jobs   []runningJob
 }
 
-func (w *soakWriter) checkpoint() error {
-	w.generation++
-	name := fmt.Sprint("/", w.generation)
-	if err := os.Mkdir(w.own+name, 0o755); err != nil {
-		return err
+func startSoak(t *testing.T, server *rig.Server) *soak {
+	s := &soak{twoNodes: mountTwice(t, server, "--chunk-size=256K"), t: t, random: testenv.Rand(t)}
+	for range 2 {
+		s.jobs = append(s.jobs, startSoakJob(t, uint64(s.random.Uint32()), s.a, s.b), startSoakJob(t, uint64(s.random.Uint32()), s.b, s.a))
 	}
-	file, err := os.OpenFile(w.own+name+"/tmp", os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o644)
-	if err != nil {
-		return err
+	for _, job := range s.jobs { // after which it heeds SIGTERM
+		rig.Eventually(t, "a job starts", func() bool { return job.Log() != "" })
 	}
-	w.last = nil
-	for step := 0; step < 12 && err == nil; step++ {
-		offset := w.random.IntN(1 << 20)
-		data := testenv.Bytes(w.random.Uint64(), 1+w.random.IntN(1<<w.random.IntN(21)))
-		w.last = append(w.last, make([]byte, max(0, offset+len(data)-len(w.last)))...)
-		copy(w.last[offset:], data)
-		if _, err = libc.Of(file).WriteAt(data, int64(offset)); err == nil && step%5 == 4 {
-			w.last = slices.Clip(w.last[:offset+len(data)/2])
-			err = file.Truncate(int64(len(w.last)))
+	return s
+}
+
+func (s *soak) checkpoints() (count int) {
+	s.t.Helper()
+	for _, job := range s.jobs {
+		if count += job.acknowledged(); !job.Running() {
+			s.t.Fatalf("a job has failed: %s", job.Wait().Stderr)
 		}
 	}
-	if err := errors.Join(err, file.Close(), os.Rename(w.own+name+"/tmp", w.own+name+"/state"), w.verify()); err != nil || w.generation == 1 {
-		return err
-	}
-	previous := fmt.Sprint(w.own, "/", w.generation-1)
-	return errors.Join(syscall.Unlink(previous+"/state"), syscall.Rmdir(previous))
+	return count
 }
 
-func (w *soakWriter) verify() error {
-	path := fmt.Sprint(w.other, "/", w.generation, "/state")
-	got, err := os.ReadFile(path)
-	if err == nil && !bytes.Equal(got, w.last) {
-		return fmt.Errorf("%s holds %d bytes that are not the %d written", path, len(got), len(w.last))
+// awaitMoment returns when the next kill is due. One in four strikes during
+// the recovery and reconnection that follow the last.
+func (s *soak) awaitMoment(kill int) {
+	s.t.Helper()
+	if before := s.checkpoints(); kill%4 != 3 {
+		rig.Eventually(s.t, "the jobs go on", func() bool { return s.checkpoints() > before })
 	}
-	return err
+	time.Sleep(time.Duration(s.random.Int64N(int64(20 * time.Millisecond))))
+}
+
+func (s *soak) kill(server *rig.Server) {
+	s.t.Helper()
+	if !server.Running() {
+		s.t.Fatalf("%s has ended by itself", server.Process)
+	}
+	server.Relaunch()
+}
+
+// finish ends the jobs, and verifies and removes their checkpoints.
+func (s *soak) finish() {
+	s.t.Logf("%d checkpoints were verified", s.checkpoints())
+	for _, job := range s.jobs {
+		job.Stop()
+	}
+	for _, job := range s.jobs {
+		job.verifyAndRemove(s.t)
+	}
+	expectRingsIfUnderRun(s.t, s.a, s.b)
+}
+
+func (s *soak) shutDown() {
+	s.a.Unmount()
+	s.b.Unmount()
+	s.server.StopAndCheck()
 }
 
 func TestSoakOfRandomKillsUnderVerifyingWriters(t *testing.T) {
-	kills, random := testenv.Number(t, "CRFS_SOAK_KILLS", 200), testenv.Rand(t)
 	// Unlinked files wait out the grace period, which kills this close together prolong.
-	options, pidFile := rig.ServerOptions{Store: testenv.Dir(t) + "/store", Size: "1G"}, testenv.Dir(t)+"/pid"
-	// A shell restarts the server. A child of this process would first have to
-	// close the writers' files, which takes a server.
-	options.Prefix = []string{"sh", "-c", `while :; do "$@" & echo $! >"$0.new"; mv "$0.new" "$0"; wait; done`, pidFile}
-	c := newTwoNodes(t, options, "--chunk-size=256K")
-	var done atomic.Bool
-	var checkpoints atomic.Int64
-	defer done.Store(true)
-	group, failed := errgroup.WithContext(t.Context())
-	var writers []*soakWriter
-	for i := range 4 {
-		nodes := []*rig.Mounted{c.a, c.b}
-		w := &soakWriter{own: nodes[i%2].Path(fmt.Sprint(i)), other: nodes[1-i%2].Path(fmt.Sprint(i)), random: rand.New(rand.NewPCG(random.Uint64(), 0))}
-		check(t, os.Mkdir(w.own, 0o755))
-		writers = append(writers, w)
-		group.Go(func() (err error) {
-			for ; !done.Load() && err == nil; checkpoints.Add(1) {
-				err = w.checkpoint()
-			}
-			return err
-		})
+	s := startSoak(t, rig.Serve(t, rig.ServerOptions{Store: testenv.Dir(t) + "/store", Size: "1G", Lone: "a cluster has a soak of its own"}))
+	for kill := range testenv.Number(t, "CRFS_SOAK_KILLS", 200) {
+		s.awaitMoment(kill)
+		s.kill(s.server)
 	}
-	for kill, killed := 0, 0; kill < kills && failed.Err() == nil; kill++ {
-		if before := checkpoints.Load(); kill%4 != 3 { // the others strike during recovery and reconnection
-			rig.Eventually(t, "the writers go on", func() bool { return checkpoints.Load() > before })
+	s.finish()
+	s.shutDown()
+}
+
+func TestSoakOfAClusterWithKillsJoinsAndRetirements(t *testing.T) {
+	const killsPerChange = 6 // of the cluster's members
+	kills := testenv.Number(t, "CRFS_CLUSTER_KILLS", 2*killsPerChange)
+	rig.Limit = max(rig.Limit, time.Duration(kills)*5*time.Second)
+	t.Parallel()
+	// The lease is how long a dead mount keeps what it had not published.
+	cluster := rig.ServeCluster(t, rig.ServerOptions{Store: testenv.Dir(t) + "/store", Args: []string{"--lease=5s"}})
+	joins, stores := 0, []string{testenv.Dir(t), testenv.TmpfsDir(t)}
+	join := func() {
+		cluster.Add(rig.ServerOptions{Store: fmt.Sprint(stores[joins%2], "/", joins), Size: "1G"})
+		joins++
+	}
+	join()
+	join()
+	s := startSoak(t, cluster.Name())
+
+	// A third node dies with its job. What that was told is durable is read a few deaths later.
+	node := rig.Mount(t, "--server", s.server.URL("tcp"), "--chunk-size=256K")
+	mortals := []runningJob{startSoakJob(t, uint64(s.random.Uint32()), node, s.a)}
+	killNode := func() {
+		job := mortals[len(mortals)-1]
+		if !job.Running() {
+			t.Fatalf("a job has failed before its node: %s", job.Wait().Stderr)
 		}
-		time.Sleep(time.Duration(random.Int64N(int64(20 * time.Millisecond))))
-		rig.Eventually(t, "a new server runs", func() bool {
-			text, _ := os.ReadFile(pidFile) // absent until the first has started
-			pid, _ := strconv.Atoi(strings.TrimSpace(string(text)))
-			if pid == 0 || pid == killed {
-				return false
+		node.Kill()
+		job.Kill()
+	}
+	victims := []func(){
+		func() { s.kill(s.server) },
+		func() { s.kill(cluster.Data[s.random.IntN(len(cluster.Data))]) },
+		func() {
+			killNode()
+			cluster.Await("active", cluster.Data[0]) // a mount does not wait for its server at first
+			node.Remount()
+			if mortals = append(mortals, startSoakJob(t, uint64(s.random.Uint32()), node, s.a)); len(mortals) > 4 {
+				mortals[0].verifyAndRemove(t)
+				mortals = slices.Delete(mortals, 0, 1)
 			}
-			killed = pid
-			return true
-		})
-		check(t, syscall.Kill(killed, syscall.SIGKILL))
+		},
 	}
-	done.Store(true)
-	check(t, group.Wait())
-	for _, w := range writers {
-		check(t, w.verify())
+	for kill := range kills {
+		if kill%len(victims) == 0 {
+			s.random.Shuffle(len(victims), func(i, j int) { victims[i], victims[j] = victims[j], victims[i] })
+		}
+		s.awaitMoment(kill)
+		victims[kill%len(victims)]()
+		switch {
+		case kill%killsPerChange != killsPerChange/2:
+		case len(cluster.Data) == 2 || len(cluster.Data) == 3 && kill > 2*killsPerChange && s.random.IntN(2) == 0:
+			join()
+		default:
+			cluster.Await("active", cluster.Data...)
+			cluster.Retire(cluster.Data[s.random.IntN(len(cluster.Data))])
+		}
 	}
-	t.Logf("%d kills, %d checkpoints verified", kills, checkpoints.Load())
-	expectRingsIfUnderRun(t, c.a, c.b)
-	c.a.Unmount()
-	c.b.Unmount()
-	c.server.Kill()
-	rig.Eventually(t, "the store is free", func() bool { return rig.Run(t, "crfsd", "info", "--store", c.server.Store).Code != 6 })
-	rig.Must(t, "crfsd", "check", "--store", c.server.Store)
+	killNode()
+	t.Logf("%d kills, %d joins and %d retirements", kills, joins-2, joins-len(cluster.Data))
+	s.finish()
+	for _, job := range mortals {
+		job.verifyAndRemove(t)
+	}
+	awaitEmpty(t, cluster)
+	rig.Must(t, "crfsd", "check", "--store", s.server.Store)
+	s.shutDown()
 }

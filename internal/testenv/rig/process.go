@@ -204,6 +204,9 @@ func (p *Process) PID() int { return p.cmd.Process.Pid }
 // Log returns what the program has printed so far.
 func (p *Process) Log() string { return p.stdout.String() + p.stderr.String() }
 
+// Stdout is Log without the standard error.
+func (p *Process) Stdout() string { return p.stdout.String() }
+
 // Running reports whether the program has yet to end.
 func (p *Process) Running() bool { return !chans.Closed(p.ended) }
 
