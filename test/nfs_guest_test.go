@@ -58,6 +58,16 @@ func TestGuestKernelClientOnCrfsd(t *testing.T) {
 	t.Run("both kinds of client", func(t *testing.T) {
 		expectOneView(t, append(dirs, rig.Mount(t, "--server", server.URL("rdma")).Dir))
 	})
+
+	cluster := rig.NewCluster(t)
+	cluster.Enrol(server)
+	server.Restart()
+	data := cluster.Add(rig.ServerOptions{Size: "32M", Listen: overRDMA(t)})
+	t.Run("as a name server", func(t *testing.T) {
+		exerciseUnaligned(t, filepath.Join(dirs[0], "relayed"))
+		expectOneView(t, dirs)
+		expectAtLeast(t, "what the data server holds", cluster.StatusOf(data).StoredBytes, 5<<19)
+	})
 }
 
 func TestGuestCrfsOnKernelServer(t *testing.T) {

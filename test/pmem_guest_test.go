@@ -20,8 +20,12 @@ const (
 	guestCheckpointBytes = 6<<20 + 5
 )
 
+func overRDMA(t *testing.T) []string {
+	return []string{fmt.Sprintf("rdma://%s:%d", os.Getenv("RDMA_ADDR"), rig.FreePort(t))}
+}
+
 func serveOverRDMA(t *testing.T, options rig.ServerOptions) *rig.Server {
-	options.Listen = []string{fmt.Sprintf("rdma://%s:%d", os.Getenv("RDMA_ADDR"), rig.FreePort(t))}
+	options.Listen = overRDMA(t)
 	return rig.Serve(t, options)
 }
 
