@@ -135,7 +135,7 @@ func (s *Server) Health() error {
 		return err
 	}
 	if s.store.Stats().MetadataFull {
-		return errors.New("the metadata budget is spent; remove files, or raise limits.metadata")
+		return errors.New("the metadata budget is spent; remove files, or raise --memory or limits.metadata")
 	}
 	return nil
 }

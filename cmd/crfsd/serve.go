@@ -43,6 +43,7 @@ Examples:
 			&cli.StringFlag{Name: "key-file", Usage: "admit only crfs clients that hold the key in `FILE`"},
 			&cli.DurationFlag{Name: "lease", DefaultText: "30s", Usage: "end the session of a client that is silent for this `DURATION`"},
 			&cli.DurationFlag{Name: "grace", DefaultText: "the lease", Usage: "after a restart, give clients this `DURATION` to reclaim their locks"},
+			cmdline.SizeFlag("memory", 0, "use at most `SIZE` of memory, instead of what suits the store and this host"),
 			cmdline.SizeFlag("buffers", 0, "stage transfers in `SIZE` of memory instead of 128 MiB"),
 			&cli.BoolFlag{Name: "read-after-write-is-durable", Usage: "declare that the adapter's writes reach persistent memory through no volatile cache"},
 			&cli.StringFlag{Name: "drain", Usage: "copy committed checkpoints to `DIR`, or to s3://BUCKET/PREFIX"},
@@ -129,6 +130,7 @@ func serveConfig(c *cli.Context) (config daemon.Config, err error) {
 	override(c, "listen", &config.Listen, c.StringSlice)
 	override(c, "lease", &config.Lease.Duration, c.Duration)
 	override(c, "grace", &config.Grace.Duration, c.Duration)
+	override(c, "memory", &config.Limits.Memory, sizeOf)
 	override(c, "buffers", &config.Limits.Buffers, sizeOf)
 	override(c, "read-after-write-is-durable", &config.ReadAfterWriteIsDurable, c.Bool)
 	override(c, "no-rpcbind", &config.NoRpcbind, c.Bool)

@@ -167,7 +167,7 @@ if a data server cannot be asked.
 Examples:
   crfsd check --store /dev/dax0.0
   crfsd check --store /dev/dax0.0 --repair`,
-		Flags:  []cli.Flag{storeFlag(), configFlag(), &cli.BoolFlag{Name: "repair", Usage: "move damaged files to lost+found, and salvage the rest"}, cmdline.JSONFlag()},
+		Flags:  []cli.Flag{storeFlag(), configFlag(), &cli.BoolFlag{Name: "repair", Usage: "move damaged files to lost+found, or delete a data server's damaged objects, and salvage the rest"}, cmdline.JSONFlag()},
 		Action: runCheck,
 	}
 }
@@ -178,6 +178,10 @@ type checkReport struct {
 	Damage       []damage `json:"damage"`
 	Notes        []string `json:"notes"` // findings that are no damage
 	Repaired     bool     `json:"repaired"`
+	// Objects are those that a data server holds, or that a name server has on record.
+	Objects    int64        `json:"objects,omitzero"`
+	Cluster    string       `json:"cluster,omitempty"`
+	DataServer vfs.ServerID `json:"data_server,omitzero"`
 }
 
 type damage struct {
@@ -208,6 +212,7 @@ func runCheck(c *cli.Context) error {
 	}
 	report := checkReport{Files: found.Files, CheckedBytes: found.CheckedBytes, Damage: []damage{}, Repaired: found.Repaired}
 	report.Notes = append([]string{}, found.Notes...)
+	report.Objects, report.Cluster, report.DataServer = found.Objects, found.Member.Cluster, found.Member.Server
 	for _, d := range found.Damage {
 		if d.Path != "" {
 			d.Path = path.Join("/", d.Export, d.Path)
@@ -222,7 +227,13 @@ func runCheck(c *cli.Context) error {
 }
 
 func (r checkReport) String() string {
-	text := &strings.Builder{}
+	text, checked := &strings.Builder{}, fmt.Sprintf("%d files", r.Files)
+	if r.Cluster != "" {
+		fmt.Fprintf(text, "the store of data server %d, of the name server with uuid %s\n", r.DataServer, r.Cluster)
+		checked = fmt.Sprintf("%d objects", r.Objects)
+	} else if r.Objects > 0 {
+		checked += fmt.Sprintf(", the records of %d objects", r.Objects)
+	}
 	for _, d := range r.Damage {
 		if d.Path != "" {
 			fmt.Fprintf(text, "%q: ", d.Path)
@@ -241,6 +252,6 @@ func (r checkReport) String() string {
 	} else if r.Repaired {
 		verdict += ", superblock restored"
 	}
-	fmt.Fprintf(text, "checked %d files and %v: %s\n", r.Files, size.Bytes(r.CheckedBytes), verdict)
+	fmt.Fprintf(text, "checked %s and %v: %s\n", checked, size.Bytes(r.CheckedBytes), verdict)
 	return text.String()
 }

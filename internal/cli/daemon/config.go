@@ -70,6 +70,7 @@ type Drain struct {
 
 // Limits bounds the server's memory.
 type Limits struct {
+	Memory      size.Bytes `toml:"memory" json:"memory_bytes"`
 	Buffers     size.Bytes `toml:"buffers" json:"buffers_bytes"`
 	Metadata    size.Bytes `toml:"metadata" json:"metadata_bytes"`
 	Connections int        `toml:"connections" json:"connections"`
@@ -121,7 +122,7 @@ func (c Config) Check() error {
 	case min(c.Size, c.Limits.Buffers, c.Limits.Metadata) < 0 || c.Limits.Connections < 0:
 		return errors.New("a size or a limit cannot be negative")
 	}
-	if err := cmp.Or(listenErr, c.checkMember(), pairErr, err); err != nil {
+	if err := cmp.Or(listenErr, c.Limits.checkMemory(), c.checkMember(), pairErr, err); err != nil {
 		return err
 	}
 	return stackConfig.Server.Check()

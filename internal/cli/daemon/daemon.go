@@ -14,7 +14,6 @@ import (
 
 	"github.com/crfs/crfs/internal/cli/control"
 	"github.com/crfs/crfs/internal/cli/monitor"
-	"github.com/crfs/crfs/internal/cli/size"
 	"github.com/crfs/crfs/internal/cli/stack"
 	"github.com/crfs/crfs/internal/rpc/oncrpc"
 	"github.com/crfs/crfs/internal/rpc/portmap"
@@ -56,8 +55,7 @@ func Start(ctx context.Context, config Config, log *slog.Logger) (*Daemon, error
 	}
 	close(d.started)
 	d.register()
-	info := d.stack.Device.Info()
-	log.Info("serving", "store", info.Path, "medium", info.Kind, "size", size.Bytes(info.SizeBytes).String(), "survives", info.Survives)
+	d.stack.LogStart(log)
 	return d, nil
 }
 
@@ -70,6 +68,9 @@ func (d *Daemon) serve(ctx context.Context) error {
 		if err := os.MkdirAll(filepath.Dir(defaultSocket()), 0o755); err != nil {
 			return err
 		}
+	}
+	if err := d.limitMemory(); err != nil {
+		return err
 	}
 	limits := oncrpc.Limits{Connections: d.config.Limits.Connections, StagingBytes: int(d.config.Limits.Buffers)}
 	if err := d.stack.Listen(urls, limits, d.log); err != nil {

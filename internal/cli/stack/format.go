@@ -17,7 +17,7 @@ func openMedium(path string, wanted size.Bytes) (*medium.Device, error) {
 		return nil, err
 	}
 	if info := device.Info(); wanted&^4095 > size.Bytes(info.SizeBytes) {
-		return nil, errors.Join(fmt.Errorf("%s holds %v and cannot grow to %v; give a smaller --size or none", path, size.Bytes(info.SizeBytes), wanted), device.Close())
+		return nil, errors.Join(fmt.Errorf("%s holds %v and cannot grow to %v by itself; give a smaller --size or none, or run 'crfsd grow'", path, size.Bytes(info.SizeBytes), wanted), device.Close())
 	}
 	return device, nil
 }

@@ -1,6 +1,7 @@
 package medium
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -22,36 +23,63 @@ func allocate(file *os.File, sizeBytes int64) error {
 	if sizeBytes <= 0 {
 		return fmt.Errorf("the size is too small for a store at %s: give a --size such as 1G", file.Name())
 	}
+	return lengthen(file, 0, 0, sizeBytes)
+}
+
+// Extend durably lengthens a file, and gives it blocks from an offset on, where it may
+// lose what it held. A device must have the size already. Nothing may use d meanwhile.
+func (d *Device) Extend(from, sizeBytes int64) error {
+	if err := d.writable(nil); err != nil || sizeBytes <= from {
+		return err
+	}
+	if d.info.Kind == Block || d.info.Kind == DevDAX {
+		if sizeBytes > d.info.SizeBytes {
+			return fmt.Errorf("the device holds %s: enlarge it first, or give a smaller --size", humanize.IBytes(uint64(d.info.SizeBytes)))
+		}
+		return nil
+	}
+	if err := lengthen(d.file, from, d.info.SizeBytes, sizeBytes); err != nil || sizeBytes <= d.info.SizeBytes {
+		return err
+	}
+	old := d.backend
+	if err := cmp.Or(d.setSize(sizeBytes), d.attachFile()); err != nil {
+		return d.remember("reopen", err)
+	}
+	return old.close()
+}
+
+// lengthen durably gives a file blocks from an offset on, or leaves it at its old size.
+func lengthen(file *os.File, from, oldBytes, sizeBytes int64) error {
 	// Asking first keeps a hopeless size from filling the disk for a moment,
 	// or from waking the OOM killer.
-	if free, known := freeBytes(file); known && uint64(sizeBytes) > free {
+	if free, known := freeBytes(file); known && uint64(sizeBytes-from) > free {
 		return fmt.Errorf("a store of %s does not fit at %s, where %s is free (%w): give a smaller --size, or another path",
 			humanize.IBytes(uint64(sizeBytes)), file.Name(), humanize.IBytes(free), unix.ENOSPC)
 	}
-	err := reserveBlocks(file, sizeBytes)
+	err := reserveBlocks(file, from, oldBytes, sizeBytes)
 	if err == nil {
 		err = syncWithName(file)
 	}
 	if err != nil {
 		return errors.Join(fmt.Errorf("cannot allocate %s for %s: %w; give a smaller --size, or another path",
-			humanize.IBytes(uint64(sizeBytes)), file.Name(), err), file.Truncate(0))
+			humanize.IBytes(uint64(sizeBytes)), file.Name(), err), file.Truncate(oldBytes))
 	}
 	return nil
 }
 
-func reserveBlocks(file *os.File, sizeBytes int64) error {
+func reserveBlocks(file *os.File, from, oldBytes, sizeBytes int64) error {
 	fd := int(file.Fd())
-	if unix.Fallocate(fd, fallocWriteZeroes, 0, sizeBytes) == nil {
+	if unix.Fallocate(fd, fallocWriteZeroes, from, sizeBytes-from) == nil {
 		return nil
 	}
 	// In steps, because tmpfs undoes the whole of a call that a signal interrupts.
 	const stepBytes = 64 << 20
-	for offset := int64(0); offset < sizeBytes; {
+	for offset := from; offset < sizeBytes; {
 		switch err := unix.Fallocate(fd, 0, offset, min(stepBytes, sizeBytes-offset)); {
 		case err == nil:
 			offset += stepBytes
 		case errors.Is(err, unix.EOPNOTSUPP):
-			return file.Truncate(sizeBytes)
+			return file.Truncate(max(oldBytes, sizeBytes))
 		case !errors.Is(err, unix.EINTR):
 			return err
 		}
