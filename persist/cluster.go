@@ -76,8 +76,8 @@ func (e Export) spread(batch vfs.Batch, record recorder) (res result, err error)
 	}
 	published := false
 	err = s.cluster.Put(batch, keep, func(object Object) (err error) {
-		published = true
 		res, err = e.publishObject(vfs.Join(batch.Runs), object, record)
+		published = !errors.Is(err, errUnclaimed)
 		return err
 	})
 	if err == nil || published || !errors.Is(err, syscall.ENOSPC) || errors.Is(err, errOverBudget) {
@@ -87,6 +87,9 @@ func (e Export) spread(batch vfs.Batch, record recorder) (res result, err error)
 	return s.mutate(e.request, 0, func(t *txn) (*inode, error) { return nil, t.full() })
 }
 
+// errUnclaimed does not use up a request, which may be tried again with another object.
+var errUnclaimed = errors.New("the object cannot be published")
+
 // mapObject maps runs whose bytes lie back to back in an object.
 func (t *txn) mapObject(n *inode, w written) error {
 	id := w.object.Copies[0].ID
@@ -94,7 +97,7 @@ func (t *txn) mapObject(n *inode, w written) error {
 		return fmt.Errorf("object %d is published already: %w", id, syscall.EEXIST)
 	}
 	if err := w.object.Claim(); err != nil {
-		return err
+		return fmt.Errorf("%w: %w", errUnclaimed, err)
 	}
 	o := op{kind: opMap, ino: n.ino}
 	var length int64

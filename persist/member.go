@@ -23,7 +23,8 @@ const memberNote = "member"
 type Member struct {
 	Cluster string       `json:"cluster"` // the UUID of the name server's store
 	Server  vfs.ServerID `json:"server"`
-	// Record is the latest of the name server's records that this server has heard of.
+	// Term and Record are the latest point in the name server's history that this server has heard of.
+	Term   uint64 `json:"term"`
 	Record uint64 `json:"record"`
 }
 

@@ -20,9 +20,10 @@ func (s *Store) SetCluster(cluster Cluster, keepsData bool) Placement {
 	return Placement{s}
 }
 
-// NewEpoch returns a number above all that the store has returned or been opened with.
-func (p Placement) NewEpoch() (epoch uint32, err error) {
+// NewEpoch returns a number above floor, and above all that the store has returned or been opened with.
+func (p Placement) NewEpoch(floor uint32) (epoch uint32, err error) {
 	_, err = p.store.mutate(Request{}, 0, func(t *txn) (*inode, error) {
+		t.epoch = max(t.epoch, floor)
 		epoch = t.beginEpoch()
 		return nil, nil
 	})

@@ -44,13 +44,14 @@ func (p Placement) Rewrite(ctx context.Context, server vfs.ServerID) error {
 
 // rewrite passes over what fails, and returns the last such failure.
 func (s *Store) rewrite(ctx context.Context, choose func(*object) bool) (failure error) {
-	buffer := make([]byte, vfs.MaxBatchBytes)
+	var buffer []byte
 	s.findUsers(s.chooseObjects(rewriteObjects, choose), func(refs []extentRef) {
 		for len(refs) > 0 && ctx.Err() == nil {
 			count, bytes := 0, 0
-			for count < min(len(refs), vfs.MaxBatchRuns/4) && bytes+int(refs[count].extent.length) <= len(buffer) {
+			for count < min(len(refs), vfs.MaxBatchRuns/4) && bytes+int(refs[count].extent.length) <= vfs.MaxBatchBytes {
 				count, bytes = count+1, bytes+int(refs[count].extent.length)
 			}
+			buffer = slices.Grow(buffer, bytes)
 			if err := s.rewriteExtents(refs[:count], buffer[:bytes]); err != nil && !errors.Is(err, ErrChanged) {
 				failure = err
 			}

@@ -152,7 +152,7 @@ func (t *txn) runOnce(r *Request, change func(*txn) (*inode, error)) (result, er
 	}
 	n, err := t.observed(r.Observe, change)
 	if err != nil {
-		if sl != nil && !errors.Is(err, vfs.ErrLater) && asNoRoom(err) == nil && asRestart(err) == nil {
+		if sl != nil && !errors.Is(err, vfs.ErrLater) && !errors.Is(err, errUnclaimed) && asNoRoom(err) == nil && asRestart(err) == nil {
 			sl.refusedSequence, sl.refusal = r.Sequence, err
 		}
 		return result{}, err

@@ -1,6 +1,8 @@
 package crfsproto
 
 import (
+	"slices"
+
 	"github.com/crfs/crfs/internal/rpc/xdr"
 	"github.com/crfs/crfs/internal/vfs"
 )
@@ -57,13 +59,34 @@ func (j *Join) Code(c *xdr.Codec) {
 type Joined struct {
 	Cluster string
 	Server  vfs.ServerID
-	Record  uint64 // the name server's last durable one
+	Heard   Point // the latest of the name server's
 }
 
 func (j *Joined) Code(c *xdr.Codec) {
 	text(c, &j.Cluster)
 	xdr.Word(c, &j.Server)
-	c.Uint64(&j.Record)
+	j.Heard.Code(c)
+}
+
+// Point is a durable record of a name server, and the term in which it was the last.
+// A term is a random number, drawn at each start. The record alone would not do:
+// an older copy of the store soon counts past it.
+type Point struct{ Term, Record uint64 }
+
+func (p *Point) Code(c *xdr.Codec) {
+	c.Uint64(&p.Term)
+	c.Uint64(&p.Record)
+}
+
+// MaxTerms bounds a History.
+const MaxTerms = 256
+
+// History is the last Point of each of a name server's latest terms, newest first.
+type History []Point
+
+// Includes reports whether the store has all that it had at a point.
+func (h History) Includes(p Point) bool {
+	return slices.ContainsFunc(h, func(last Point) bool { return last.Term == p.Term && last.Record >= p.Record })
 }
 
 // MaxIDs bounds a list of objects.
@@ -79,15 +102,15 @@ func (ids *IDs) Code(c *xdr.Codec) {
 	xdr.Array(c, (*[]vfs.ObjectID)(ids), MaxIDs, xdr.Hyper[vfs.ObjectID])
 }
 
-// Sync has a data server delete objects, and report. It refuses a Record lower
-// than one that it has had: that name server may not know all that is published.
+// Sync has a data server delete objects, and report. It refuses a History that lacks
+// the last Point that it heard of: that name server may not know all that is published.
 type Sync struct {
-	Record uint64
-	Delete IDs
+	History History
+	Delete  IDs
 }
 
 func (s *Sync) Code(c *xdr.Codec) {
-	c.Uint64(&s.Record)
+	xdr.Array(c, (*[]Point)(&s.History), MaxTerms, func(c *xdr.Codec, p *Point) { p.Code(c) })
 	s.Delete.Code(c)
 }
 

@@ -36,6 +36,7 @@ func (r *Right) Code(c *xdr.Codec) {
 // Receipt is a data server's word that it has made an object durable.
 type Receipt struct {
 	vfs.Copy
+	Boot   uint64 // of the server, which may come back with another copy of its store
 	Length int
 	Sum    uint32
 	Token  Token
@@ -44,6 +45,7 @@ type Receipt struct {
 func (r *Receipt) Code(c *xdr.Codec) {
 	xdr.Word(c, &r.Server)
 	xdr.Hyper(c, &r.ID)
+	c.Uint64(&r.Boot)
 	xdr.Word(c, &r.Length)
 	c.Uint32(&r.Sum)
 	c.Fixed(r.Token[:])

@@ -24,6 +24,8 @@ type DialOptions struct {
 	Host *Host
 	// Meter, if set, counts the traffic.
 	Meter *oncrpc.Meter
+	// Transport, if set, makes every connection. Simulations use it.
+	Transport func(URL) (oncrpc.Monitored, error)
 }
 
 // Dial makes one connection, which never reconnects. On rdma and shm it is an
@@ -37,6 +39,9 @@ func Dial(ctx context.Context, u URL, options DialOptions) (oncrpc.Monitored, er
 }
 
 func dial(ctx context.Context, u URL, options DialOptions) (oncrpc.Monitored, error) {
+	if options.Transport != nil {
+		return options.Transport(u)
+	}
 	meter := cmp.Or(options.Meter, new(oncrpc.Meter))
 	if u.Scheme == TCP {
 		return oncrpc.DialTCP(ctx, u.Address(), oncrpc.TCPOptions{PrivilegedPort: options.PrivilegedPort, Meter: meter})

@@ -34,6 +34,11 @@ const (
 	credits = 16
 	// A server that fails is passed over for a time, which doubles up to the longest.
 	firstShun, longestShun = 500 * time.Millisecond, 16 * time.Second
+	// A server counts as failing for this long, even if it answers other calls.
+	failureShown = 2 * time.Second
+	// A transfer is given up after this long, since a server whose disk hangs still
+	// answers the link's probes. The time doubles, so that a slow one gets through.
+	transferTimeout, maxDoublings = 10 * time.Second, 4
 )
 
 // Directory is the name server, as far as a Client needs it.
@@ -81,6 +86,8 @@ type server struct {
 
 	shun      time.Duration
 	shunUntil time.Time
+	failed    time.Time
+	doublings int // of transferTimeout
 
 	writes int     // in flight
 	turn   float64 // of the servers with the fewest writes, the lowest is next
@@ -138,11 +145,32 @@ func (c *Client) Call(ctx context.Context, id vfs.ServerID, call *crfsproto.Call
 	return c.use(ctx, id, func(conn *Conn) error { return conn.Send(ctx, call) })
 }
 
-// Failing reports whether a server's last call went unanswered.
+// Failing reports whether a server's last call, or a recent one, went unanswered.
 func (c *Client) Failing(id vfs.ServerID) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.server(id).shun > 0
+	s := c.server(id)
+	return s.shun > 0 || time.Since(s.failed) < failureShown
+}
+
+// transfer is use for an exchange that holds a buffer and a worker, which others need.
+func (c *Client) transfer(ctx context.Context, id vfs.ServerID, exchange func(context.Context, *Conn) error) error {
+	c.mu.Lock()
+	s := c.server(id)
+	began, doublings := time.Now(), s.doublings
+	c.mu.Unlock()
+	ctx, cancel := context.WithTimeout(ctx, transferTimeout<<doublings)
+	defer cancel()
+	err := c.use(ctx, id, func(conn *Conn) error { return exchange(ctx, conn) })
+
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if took := time.Since(began); took >= transferTimeout<<doublings {
+		s.doublings = min(doublings+1, maxDoublings)
+	} else if err == nil && took < transferTimeout {
+		s.doublings = 0
+	}
+	return err
 }
 
 // use runs an exchange on the connection to a server, and notes whether it answered.
@@ -196,7 +224,8 @@ func (c *Client) server(id vfs.ServerID) *server {
 }
 
 func (c *Client) shun(s *server, why error) {
-	if c.failures.Add(1); s.shunned() {
+	c.failures.Add(1)
+	if s.failed = time.Now(); s.shunned() {
 		return
 	}
 	if s.shun == 0 && c.options.Rank == crfsproto.Client {

@@ -145,7 +145,7 @@ func (c *Client) getPart(ctx context.Context, part crfsproto.Part, into []byte, 
 
 // Fetch fills into with the bytes that a source's right covers.
 func (c *Client) Fetch(ctx context.Context, source crfsproto.Source, into []byte) error {
-	err := c.use(ctx, source.Server, func(conn *Conn) error {
+	err := c.transfer(ctx, source.Server, func(ctx context.Context, conn *Conn) error {
 		for done := 0; done < len(into); {
 			step := into[done:min(len(into), done+max(1, conn.conn.MaxPayloadBytes()))]
 			args := crfsproto.Read{Range: crfsproto.Range{ID: crfsproto.OpenID(source.Right.ID), Offset: int64(source.Right.Skip + done)}}

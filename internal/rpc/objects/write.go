@@ -191,7 +191,7 @@ func (c *Client) write(to choice, batch vfs.Batch) (receipt crfsproto.Receipt, e
 	for i, offset := 0, int64(0); i < len(args.Runs); i++ {
 		args.Runs[i].Offset, offset = offset, offset+int64(args.Runs[i].Length)
 	}
-	err = c.use(ctx, to.server.id, func(conn *Conn) error {
+	err = c.transfer(ctx, to.server.id, func(ctx context.Context, conn *Conn) error {
 		if most := max(1, conn.conn.MaxPayloadBytes()); most < len(batch.Data) {
 			c.maxObjectBytes.Store(int64(min(most, c.MaxObjectBytes())))
 			return fmt.Errorf("the connection carries only %d bytes at once", most)

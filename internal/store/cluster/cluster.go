@@ -12,6 +12,7 @@ package cluster
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"log/slog"
 	"maps"
@@ -34,6 +35,7 @@ type Config struct {
 	Key       []byte
 	KeepsData bool          // the name server takes its share of large files
 	Lease     time.Duration // of sessions; grants last a few of them
+	Dial      link.DialOptions
 	Log       *slog.Logger
 }
 
@@ -48,6 +50,7 @@ type Cluster struct {
 	keys      crfsproto.Keys
 	client    *objects.Client
 	grants    grantTable
+	terms     crfsproto.History // the first is this one, whose record is the store's to say
 
 	life       context.Context
 	end        context.CancelFunc
@@ -88,6 +91,8 @@ type record struct {
 	TotalBytes int64    `json:"total_bytes"`
 	// WholeAtBoot is the last boot in which it was found to have all its objects.
 	WholeAtBoot uint64 `json:"whole_at_boot"`
+	// Moved says that its URLs are not those at which it joined with a blank store.
+	Moved bool `json:"moved,omitempty"`
 }
 
 const recordPrefix = "server/"
@@ -98,6 +103,8 @@ type member struct {
 	wake chan struct{}
 	record
 
+	boot                uint64        // the latest that is known
+	synced              chan struct{} // closed when the next sync to begin has ended
 	up                  bool
 	since               time.Time // of the last change to up
 	failure             error     // why it is not up
@@ -126,8 +133,8 @@ func New(store *persist.Store, config Config) (*Cluster, error) {
 	c.life, c.end = context.WithCancel(context.Background())
 	c.placement = store.SetCluster(relay{c}, config.KeepsData)
 	c.grants.init(c.placement, max(2*config.Lease, minGrantLife))
-	c.client = objects.New(relay{c}, objects.Options{Rank: crfsproto.Peer, Link: link.Options{Logger: c.log}})
-	return c, c.load()
+	c.client = objects.New(relay{c}, objects.Options{Rank: crfsproto.Peer, Link: link.Options{DialOptions: config.Dial, Logger: c.log}})
+	return c, errors.Join(c.beginTerm(), c.load())
 }
 
 func (c *Cluster) load() error {
@@ -156,7 +163,7 @@ func (c *Cluster) load() error {
 }
 
 func newMember(id vfs.ServerID) *member {
-	return &member{id: id, wake: make(chan struct{}, 1), since: time.Now(), unlisted: true}
+	return &member{id: id, wake: make(chan struct{}, 1), synced: make(chan struct{}), since: time.Now(), unlisted: true}
 }
 
 // assumeSpace stands in for a server's report, until there is one.
@@ -226,6 +233,11 @@ func (c *Cluster) Start() {
 		c.background.Go(func() { c.watch(m) })
 	}
 	c.background.Go(c.tidy)
+	c.background.Go(func() { // in case a crash cut that short
+		if err := c.markLost(); err != nil {
+			c.log.Error("cannot mark the files that have lost data", "error", err)
+		}
+	})
 }
 
 // Close ends the work in the background, and the connections to data servers.

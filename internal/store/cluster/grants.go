@@ -26,6 +26,7 @@ type grantTable struct {
 
 	numbering sync.Mutex // taken before the store's lock
 	next      vfs.ObjectID
+	floor     uint32 // for the next epoch
 
 	mu        sync.Mutex
 	byFirst   map[vfs.ObjectID]*grant
@@ -49,7 +50,7 @@ func (t *grantTable) grant(session uint64) (crfsproto.Right, error) {
 	t.numbering.Lock()
 	defer t.numbering.Unlock()
 	if uint32(t.next) == 0 {
-		epoch, err := t.placement.NewEpoch()
+		epoch, err := t.placement.NewEpoch(t.floor)
 		if err != nil {
 			return crfsproto.Right{}, err
 		}
@@ -123,9 +124,20 @@ func (t *grantTable) use(session uint64, copies []vfs.Copy) bool {
 	return all
 }
 
+// skipPast sees to it that no ID up to this one is granted from now on. One that
+// is yet to be granted can exist if the store has gone back in time.
+func (t *grantTable) skipPast(id vfs.ObjectID) {
+	t.numbering.Lock()
+	defer t.numbering.Unlock()
+	if id >= t.next {
+		t.next, t.floor = 0, max(t.floor, uint32(id>>32))
+	}
+}
+
 // split separates the IDs that may still be published from those that never can be.
 func (t *grantTable) split(ids []vfs.ObjectID) (open, settled []vfs.ObjectID) {
 	for step := range slices.Chunk(ids, crfsproto.MaxIDs) {
+		t.skipPast(slices.Max(step))
 		t.mu.Lock()
 		for _, id := range step {
 			if t.open(id) != nil {

@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -8,6 +9,7 @@ import (
 
 	"github.com/crfs/crfs/internal/rpc/crfsproto"
 	"github.com/crfs/crfs/internal/rpc/link"
+	"github.com/crfs/crfs/internal/rpc/objects"
 	"github.com/crfs/crfs/internal/vfs"
 	"github.com/crfs/crfs/persist"
 )
@@ -25,6 +27,7 @@ func (c *Cluster) join(args *crfsproto.Join) (crfsproto.Joined, error) {
 		return crfsproto.Joined{}, err
 	}
 	err = c.update(m, func(r *record) {
+		r.Moved = r.Moved || !isNew && !slices.Equal(r.URLs, args.URLs)
 		r.Store, r.URLs, r.Domain, r.Survives, r.TotalBytes = args.Store, args.URLs, args.Domain, args.Survives, args.TotalBytes
 		if r.State != Retiring {
 			r.State = Active
@@ -33,18 +36,14 @@ func (c *Cluster) join(args *crfsproto.Join) (crfsproto.Joined, error) {
 	if err != nil {
 		return crfsproto.Joined{}, err
 	}
+	c.locked(func() { m.boot = args.Boot })
 	if isNew {
 		c.log.Info("a data server has joined", "server", m.id, "urls", args.URLs, "failure_domain", args.Domain)
 		c.locked(func() { c.members[m.id] = m })
 		c.background.Go(func() { c.watch(m) })
 	}
 	m.poke()
-	for _, old := range c.all(func(old *member) bool {
-		return isNew && old != m && !old.State.lost() && slices.Equal(old.URLs, args.URLs)
-	}) {
-		c.background.Go(func() { c.replace(old, m.id) })
-	}
-	return crfsproto.Joined{Cluster: c.keys.Cluster, Server: m.id, Record: c.placement.Durable()}, nil
+	return crfsproto.Joined{Cluster: c.keys.Cluster, Server: m.id, Heard: c.history()[0]}, nil
 }
 
 // admit finds the member that a store is, or numbers a new one.
@@ -59,7 +58,7 @@ func (c *Cluster) admit(args *crfsproto.Join) (m *member, isNew bool, err error)
 	case was.Cluster != "" && was.Cluster != c.keys.Cluster:
 		return nil, false, vfs.Errorf(syscall.EXDEV, "its store belongs to cluster %s, and this is cluster %s; "+
 			"join that cluster's name server, or destroy its objects with 'crfsd format --force'", was.Cluster, c.keys.Cluster)
-	case was.Record > c.placement.Durable():
+	case was.Heard.Term != 0 && !c.history().Includes(was.Heard):
 		return nil, false, vfs.Errorf(syscall.ESTALE, "%v", crfsproto.ErrOlderNameServer)
 	}
 	id := max(was.Server, 1)
@@ -90,18 +89,23 @@ func (c *Cluster) admit(args *crfsproto.Join) (m *member, isNew bool, err error)
 	return newMember(id), true, nil
 }
 
-// replace gives up waiting for a server at whose address a blank store has joined.
-// If its own store does come back, it takes up its place again.
-func (c *Cluster) replace(old *member, by vfs.ServerID) {
-	if c.sync(old) { // two hosts may have the same socket's path
+// replaceIfSucceeded gives up waiting for a server in whose place one answers that
+// joined with a blank store. If its own store does come back, it takes up its place again.
+func (c *Cluster) replaceIfSucceeded(old *member) {
+	var stranger bool
+	if c.locked(func() { stranger = errors.Is(old.failure, objects.ErrStranger) }); !stranger {
 		return
 	}
-	state := Replaced
-	if c.placement.Holding(old.id).Copies == 0 {
-		state = Retired
+	successors := c.all(func(m *member) bool { return m.id > old.id && m.up && !m.Moved && slices.Equal(m.URLs, old.URLs) })
+	if len(successors) == 0 {
+		return
 	}
-	c.log.Warn("a data server has come back with a blank store, and is a new server", "was", old.id, "is", by)
-	if err := c.giveUp(old, state); err != nil {
+	c.log.Warn("a data server has come back with a blank store, and is a new server", "was", old.id, "is", successors[0].id)
+	err := c.giveUp(old, Replaced)
+	if err == nil && c.placement.Holding(old.id).Copies == 0 {
+		err = c.giveUp(old, Retired)
+	}
+	if err != nil {
 		c.log.Error("cannot record the loss of a data server", "server", old.id, "error", err)
 	}
 }
@@ -109,12 +113,30 @@ func (c *Cluster) replace(old *member, by vfs.ServerID) {
 // giveUp records that a server has left, and marks whatever it took with it as damaged.
 func (c *Cluster) giveUp(m *member, state State) error {
 	c.recording.Lock()
-	err := c.update(m, func(r *record) { r.State, r.WholeAtBoot = state, 0 })
+	err := c.update(m, func(r *record) {
+		if r.State != Retired {
+			r.State, r.WholeAtBoot = state, 0
+		}
+	})
 	c.recording.Unlock()
 	if err != nil || c.placement.Holding(m.id).Copies == 0 {
 		return err
 	}
+	return c.markLost()
+}
+
+// markLost marks as damaged the files that need servers which have left.
+func (c *Cluster) markLost() error {
+	var needed []vfs.ServerID
+	for _, m := range c.all(func(m *member) bool { return m.State.lost() }) {
+		if c.placement.Holding(m.id).Copies > 0 {
+			needed = append(needed, m.id)
+		}
+	}
+	if len(needed) == 0 {
+		return nil
+	}
 	files, err := c.placement.Lose(func(stored vfs.Copy) bool { return c.stateOf(stored.Server).lost() })
-	c.log.Error("a data server has left with data that files need", "server", m.id, "damaged_files", files)
+	c.log.Error("data servers have left with data that files need", "servers", needed, "damaged_files", files)
 	return err
 }

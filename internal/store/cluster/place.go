@@ -79,7 +79,7 @@ func (c *Cluster) Redeem(session uint64, runs []vfs.Run, receipts []crfsproto.Re
 	}
 	claimed := false
 	err := publish(persist.Object{Copies: copies, Claim: func() error {
-		if claimed = true; !c.grants.use(session, copies) || !c.active(copies) {
+		if claimed = true; !c.grants.use(session, copies) || !c.current(receipts) {
 			return crfsproto.ErrNotGranted
 		}
 		return nil
@@ -90,13 +90,14 @@ func (c *Cluster) Redeem(session uint64, runs []vfs.Run, receipts []crfsproto.Re
 	return err
 }
 
-// active reports whether the copies are all on servers that are staying.
-func (c *Cluster) active(copies []vfs.Copy) bool {
+// current reports whether the receipts are all from servers that are staying, and
+// have not restarted since. The inventory after a restart would overlook them.
+func (c *Cluster) current(receipts []crfsproto.Receipt) bool {
 	c.mu.RLock()
 	defer c.mu.RUnlock()
-	return !slices.ContainsFunc(copies, func(stored vfs.Copy) bool {
-		m := c.members[stored.Server]
-		return m == nil || m.State != Active
+	return !slices.ContainsFunc(receipts, func(r crfsproto.Receipt) bool {
+		m := c.members[r.Server]
+		return m == nil || m.State != Active || m.boot != r.Boot
 	})
 }
 

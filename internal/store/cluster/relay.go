@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"sync"
 	"syscall"
 	"time"
 
@@ -36,27 +35,43 @@ func (r relay) Put(batch vfs.Batch, keep func() error, publish func(persist.Obje
 	if !errors.Is(err, objects.ErrNoServer) {
 		return err
 	}
-	if c.syncAll() { // deletions may have made room
+	late := c.syncAll() // deletions may make room
+	if late == nil {
 		c.client.Refresh()
 		if err = put(); !errors.Is(err, objects.ErrNoServer) {
 			return err
 		}
 	}
-	if c.config.KeepsData {
-		return keep()
+	if err = fmt.Errorf("%s: %w", err.Error(), syscall.ENOSPC); c.config.KeepsData {
+		err = keep()
 	}
-	return fmt.Errorf("%s: %w", err.Error(), syscall.ENOSPC)
+	if late != nil && errors.Is(err, syscall.ENOSPC) {
+		return c.waitFor(late.id)
+	}
+	return err
 }
 
-// syncAll brings the servers that are up, if any, up to date.
-func (c *Cluster) syncAll() bool {
-	var all sync.WaitGroup
-	up := c.all(func(m *member) bool { return m.up && m.State == Active })
-	for _, m := range up {
-		all.Go(func() { c.sync(m) })
+// syncAll brings the servers that are up, if any, up to date. It runs within a
+// client's call, so it soon gives up, and returns a server that is late.
+func (c *Cluster) syncAll() (late *member) {
+	var synced []chan struct{}
+	up := c.all(func(m *member) bool {
+		if !m.up || m.State != Active {
+			return false
+		}
+		synced = append(synced, m.synced)
+		m.poke()
+		return true
+	})
+	patience := time.After(syncEvery)
+	for i, m := range up {
+		select {
+		case <-synced[i]:
+		case <-patience:
+			return m
+		}
 	}
-	all.Wait()
-	return len(up) > 0
+	return nil
 }
 
 func (r relay) Absent() error {

@@ -29,7 +29,11 @@ func (c *Cluster) watch(m *member) {
 		if state == Retired {
 			return
 		}
-		if !state.lost() && c.sync(m) && len(idle) > 0 {
+		switch {
+		case state.lost():
+		case !c.sync(m):
+			c.replaceIfSucceeded(m)
+		case len(idle) > 0:
 			<-idle
 			c.background.Go(func() {
 				c.chores(m)
@@ -59,6 +63,9 @@ func (c *Cluster) chores(m *member) {
 func (c *Cluster) sync(m *member) bool {
 	m.syncing.Lock()
 	defer m.syncing.Unlock()
+	var synced chan struct{}
+	c.locked(func() { synced, m.synced = m.synced, make(chan struct{}) })
+	defer close(synced)
 	err := c.exchangeAll(m)
 	if err != nil && c.stateOf(m.id).answers() { // it may be only the connection that has ended
 		err = c.exchangeAll(m)
@@ -127,11 +134,12 @@ func (c *Cluster) exchange(m *member) (report crfsproto.Report, more bool, err e
 	if err := c.judge(m, doubtful); err != nil {
 		return report, false, err
 	}
-	args := crfsproto.Sync{Record: c.placement.Durable()}
+	var args crfsproto.Sync
 	c.locked(func() {
 		count := min(len(m.doomed), crfsproto.MaxIDs)
 		args.Delete, m.doomed = m.doomed[:count], m.doomed[count:]
 	})
+	args.History = c.history() // which includes the records that doomed them
 	if err := c.call(m.id, crfsproto.Call{Proc: crfsproto.ProcSync, Args: &args, Results: &report, MaxResults: crfsproto.MaxReportBytes}); err != nil {
 		return report, false, err
 	}
@@ -157,7 +165,7 @@ func (m *member) takeReport(report crfsproto.Report) {
 		m.readRate = float64(report.ReadBytes-m.report.ReadBytes) / elapsed.Seconds()
 		m.reported = time.Now()
 	}
-	m.report = report
+	m.report, m.boot = report, report.Boot
 }
 
 func (c *Cluster) call(id vfs.ServerID, call crfsproto.Call) error {

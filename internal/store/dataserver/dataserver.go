@@ -31,6 +31,7 @@ type Config struct {
 	// that it has forgotten are then deleted.
 	AcceptOlder bool
 	DataPath    datapath.Config
+	Dial        link.DialOptions
 	// Waiting, unless nil, is told why Join has yet to succeed.
 	Waiting func(why error)
 }
@@ -55,21 +56,21 @@ type Server struct {
 	objects *objectStore
 	data    *datapath.Service
 
-	writes, connections atomic.Int64
-	lastSync            atomic.Int64  // in Unix nanoseconds
-	contacted           chan struct{} // closed by the first SYNC
-	estranged           atomic.Pointer[error]
+	reads, writes, connections atomic.Int64
+	lastSync                   atomic.Int64  // in Unix nanoseconds
+	contacted                  chan struct{} // closed by the first SYNC
+	estranged                  atomic.Pointer[error]
 
-	syncing sync.Mutex // guards these two
-	record  uint64     // the latest of the name server's
-	unsaved bool       // objects may have been published since it was saved
+	syncing chan struct{} // holds a token while a SYNC runs
+	heard   atomic.Pointer[crfsproto.Point]
 }
 
 // New returns a server that must Join, then Start, and in any case be closed.
 func New(config Config) *Server {
-	s := &Server{config: config, log: config.DataPath.Log, boot: rand.Uint64() | 1, contacted: make(chan struct{}), keys: crfsproto.Keys{Key: config.Key}}
+	s := &Server{config: config, log: config.DataPath.Log, boot: rand.Uint64() | 1, keys: crfsproto.Keys{Key: config.Key}}
+	s.contacted, s.syncing = make(chan struct{}), make(chan struct{}, 1)
 	s.life, s.end = context.WithCancelCause(context.Background())
-	options := objects.Options{Rank: crfsproto.Peer, Link: link.Options{Logger: s.log}}
+	options := objects.Options{Rank: crfsproto.Peer, Link: link.Options{DialOptions: config.Dial, Logger: s.log}}
 	s.name = nameServer{life: s.life, options: options, address: crfsproto.Address{URLs: config.Join, Pass: s.keys.Pass(crfsproto.Peer, vfs.NameServer)}}
 	s.peers = objects.New(&s.name, options)
 	return s
@@ -90,7 +91,8 @@ func (s *Server) Start(store *persist.Store) (err error) {
 }
 
 func (s *Server) saveMember() error {
-	return s.store.SetMember(persist.Member{Cluster: s.keys.Cluster, Server: s.id, Record: s.record})
+	heard := s.heard.Load()
+	return s.store.SetMember(persist.Member{Cluster: s.keys.Cluster, Server: s.id, Term: heard.Term, Record: heard.Record})
 }
 
 // ID returns the server's number in its cluster.

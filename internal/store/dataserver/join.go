@@ -30,15 +30,16 @@ func (s *Server) Join(ctx context.Context, info persist.Info) error {
 	if len(info.Exports) > 0 {
 		return fmt.Errorf("%w: this store holds a namespace, and a data server needs one of its own; check the path, or destroy its files with 'crfsd format --force'", ErrRefused)
 	}
-	was := crfsproto.Joined(info.Member)
-	if s.uuid = info.UUID; s.config.AcceptOlder {
-		was.Record = 0
+	was := crfsproto.Joined{Cluster: info.Member.Cluster, Server: info.Member.Server}
+	if s.uuid = info.UUID; !s.config.AcceptOlder {
+		was.Heard = crfsproto.Point{Term: info.Member.Term, Record: info.Member.Record}
 	}
 	for told := ""; ; {
 		joined, err := s.join(ctx, was, info.CapacityBytes)
 		switch {
 		case err == nil:
-			s.keys.Cluster, s.id, s.record = joined.Cluster, joined.Server, joined.Record
+			s.keys.Cluster, s.id = joined.Cluster, joined.Server
+			s.heard.Store(&joined.Heard)
 			return nil
 		case errors.Is(err, objects.ErrStranger):
 			return fmt.Errorf("%w: %w; --join must name a name server, with the same --cluster-key-file", ErrRefused, err)
@@ -62,7 +63,7 @@ func (s *Server) join(ctx context.Context, was crfsproto.Joined, totalBytes int6
 		Store: s.uuid, Boot: s.boot, Joined: was,
 		URLs: s.config.Advertise, Domain: s.config.Domain, Survives: s.config.Survives, TotalBytes: totalBytes,
 	}
-	err = s.name.call(ctx, &crfsproto.Call{Proc: crfsproto.ProcJoin, Args: &args, Results: &joined, MaxResults: 16 + crfsproto.MaxText})
+	err = s.name.call(ctx, &crfsproto.Call{Proc: crfsproto.ProcJoin, Args: &args, Results: &joined, MaxResults: 24 + crfsproto.MaxText})
 	return joined, err
 }
 
@@ -82,9 +83,7 @@ func (s *Server) stayJoined() {
 		if time.Since(time.Unix(0, s.lastSync.Load())) < neglect {
 			continue
 		}
-		s.syncing.Lock()
-		was := crfsproto.Joined{Cluster: s.keys.Cluster, Server: s.id, Record: s.record}
-		s.syncing.Unlock()
+		was := crfsproto.Joined{Cluster: s.keys.Cluster, Server: s.id, Heard: *s.heard.Load()}
 		_, err := s.join(s.life, was, s.store.Info().CapacityBytes)
 		switch {
 		case errors.Is(err, crfsproto.ErrRetired):

@@ -12,23 +12,32 @@ import (
 	"github.com/crfs/crfs/internal/vfs"
 )
 
+// syncPatience is how long a SYNC waits for the one before it.
+const syncPatience = 2 * time.Second
+
+var errHung = errors.New("its store does not answer")
+
 func (call *call) sync(args *crfsproto.Sync) (xdr.Message, error) {
 	s := call.server
-	s.syncing.Lock()
-	defer s.syncing.Unlock()
-	if args.Record < s.record {
+	select {
+	case s.syncing <- struct{}{}:
+		defer func() { <-s.syncing }()
+	case <-time.After(syncPatience):
+		return nil, errHung
+	}
+	if !args.History.Includes(*s.heard.Load()) {
 		return nil, crfsproto.ErrOlderNameServer
 	}
 	report := &crfsproto.Report{Boot: s.boot, Writes: uint32(s.writes.Load())}
 	report.Fresh, report.Forgot = s.objects.takeFresh()
 	// A failed store can still be read, and so be emptied.
 	problem := s.store.Err()
-	if s.record = args.Record; problem == nil {
-		// The record is worth saving once it may stand for objects here.
-		if len(report.Fresh) > 0 || s.unsaved {
+	if was := s.heard.Swap(new(args.History[0])); problem == nil {
+		// If calls hang on the medium then so does this write, and the name server learns of it.
+		if *was != args.History[0] || s.reads.Load()+s.writes.Load() > 0 {
 			problem = s.saveMember()
 		}
-		s.unsaved, problem = len(report.Fresh) > 0, errors.Join(problem, s.objects.remove(args.Delete))
+		problem = errors.Join(problem, s.objects.remove(args.Delete))
 	}
 	if problem != nil {
 		report.Problem = problem.Error()

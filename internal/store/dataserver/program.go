@@ -20,7 +20,7 @@ var program = datapath.Program[*call]{
 	crfsproto.ProcHello:  {Run: datapath.Decoded((*call).hello)},
 	crfsproto.ProcAttach: {Run: datapath.Decoded((*call).attach)},
 
-	crfsproto.ProcRead:    {Rank: crfsproto.Client, Run: datapath.Decoded((*call).Read)},
+	crfsproto.ProcRead:    {Rank: crfsproto.Client, Run: datapath.Decoded((*call).read)},
 	crfsproto.ProcWrite:   {Rank: crfsproto.Client, Run: datapath.Decoded((*call).write)},
 	crfsproto.ProcLease:   {Rank: crfsproto.Client, Run: datapath.Decoded((*call).lease)},
 	crfsproto.ProcPublish: {Rank: crfsproto.Client, Run: datapath.Decoded((*call).publish)},
@@ -148,7 +148,13 @@ func (call *call) Outcome(args *crfsproto.Write, _ vfs.Attr) xdr.Message {
 func (s *Server) receipt(session uint64, id vfs.ObjectID, runs []vfs.Run) *crfsproto.Receipt {
 	s.objects.wrote(id)
 	length, sum := vfs.Total(runs)
-	return new(s.keys.SignReceipt(session, crfsproto.Receipt{Copy: vfs.Copy{Server: s.id, ID: id}, Length: int(length), Sum: sum}))
+	return new(s.keys.SignReceipt(session, crfsproto.Receipt{Copy: vfs.Copy{Server: s.id, ID: id}, Boot: s.boot, Length: int(length), Sum: sum}))
+}
+
+func (call *call) read(args *crfsproto.Read) (xdr.Message, error) {
+	call.server.reads.Add(1)
+	defer call.server.reads.Add(-1)
+	return call.Read(args)
 }
 
 func (call *call) write(args *crfsproto.Write) (xdr.Message, error) {
