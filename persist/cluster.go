@@ -196,8 +196,7 @@ func (st *state) remoteParts(n *inode, first, end int64) ([]vfs.Part, error) {
 var errMoved = errors.New("the data has moved")
 
 // readParts fetches from the data servers what a read has found to be there.
-func (f File) readParts(parts []vfs.Part, into []byte, offset int64) error {
-	s := f.view.store
+func (s *Store) readParts(parts []vfs.Part, into []byte, offset int64) error {
 	err := s.cluster.Get(parts, into, offset)
 	if err == nil {
 		return nil
@@ -211,7 +210,6 @@ func (f File) readParts(parts []vfs.Part, into []byte, offset int64) error {
 	case errors.Is(err, vfs.ErrLater):
 		return err
 	}
-	s.currentTier().Damaged(f.handle())
 	return fmt.Errorf("%w: %s: %w", ErrDamaged, err.Error(), syscall.EIO)
 }
 

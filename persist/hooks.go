@@ -54,6 +54,8 @@ func (t hookTier) Full(short Shortage) bool {
 	return t.hooks.Full != nil && t.hooks.Full(Export{store: t.store, export: short.export}, short.WantBytes, short.OverQuota)
 }
 
+func (hookTier) ReadCopy(vfs.Handle, []byte, int64) bool { return false }
+
 func (t hookTier) Damaged(h vfs.Handle) {
 	if t.hooks.Damaged != nil {
 		e, _ := t.store.ExportOf(h) // the store made the handle, and drops no export

@@ -198,10 +198,11 @@ func (f File) read(into []byte, offset int64, sum *uint32) (int, error) {
 		}
 		s.unpin(&pinned)
 		s.busy.Done()
-		if err != nil {
-			s.currentTier().Damaged(f.handle())
-		} else if len(remote) > 0 {
-			err = f.readParts(remote, into, offset)
+		if err == nil && len(remote) > 0 {
+			err = s.readParts(remote, into, offset)
+		}
+		if err != nil && !errors.Is(err, errMoved) {
+			pieces, err = nil, f.readCopy(into, offset, err)
 		}
 	}
 	if err != nil {
@@ -211,6 +212,19 @@ func (f File) read(into []byte, offset int64, sum *uint32) (int, error) {
 		*sum = sumOfRead(pieces, into, offset)
 	}
 	return len(into), nil
+}
+
+// readCopy lets the tier make up for a read that has failed.
+func (f File) readCopy(into []byte, offset int64, failure error) error {
+	tier := f.view.store.currentTier()
+	filled := tier.ReadCopy(f.handle(), into, offset)
+	if !errors.Is(failure, vfs.ErrLater) {
+		tier.Damaged(f.handle())
+	}
+	if filled {
+		return nil
+	}
+	return failure
 }
 
 var runBuffers = sync.Pool{New: func() any { return new([vfs.MaxRunBytes]byte) }}

@@ -3,7 +3,7 @@ package persist
 import "github.com/crfs/crfs/internal/vfs"
 
 // Tier is the capacity storage behind a store, and all that the store asks of anyone.
-// Its methods run within the store's calls, outside its lock, and must not call it.
+// Its methods run within the store's calls, outside its lock. Only ReadCopy may call it.
 type Tier interface {
 	// ReadEvicted fills all of into, which lies within the file, or fails.
 	ReadEvicted(origin, into []byte, offset int64) error
@@ -14,7 +14,10 @@ type Tier interface {
 	// tried again. Failing that it gets vfs.ErrLater if room is coming, and
 	// otherwise ENOSPC or EDQUOT.
 	Full(Shortage) (coming bool)
-	// Damaged is told of a file before a read of its stored data fails.
+	// ReadCopy fills all of into, for a file whose stored data cannot be read, if
+	// the tier has a copy of the file as it is now.
+	ReadCopy(file vfs.Handle, into []byte, offset int64) (filled bool)
+	// Damaged is told of a file whose stored data is damaged, before the read returns.
 	Damaged(vfs.Handle)
 }
 

@@ -42,9 +42,11 @@ func (s *Server) startCheckpoints() error {
 	for _, e := range s.exports {
 		exports = append(exports, checkpoint.Export{Export: e.FS, ReadOnly: e.ReadOnly})
 	}
-	s.checkpoints, err = checkpoint.Start(s.store, exports, checkpoint.Config{
-		Drain: target, BytesPerSecond: s.config.Drain.BytesPerSecond, Parallel: s.config.Drain.Parallel, Log: s.log, Present: s.present,
-	})
+	config := checkpoint.Config{Drain: target, BytesPerSecond: s.config.Drain.BytesPerSecond, Parallel: s.config.Drain.Parallel, Log: s.log, Present: s.present}
+	if s.cluster != nil {
+		config.Movers = s.cluster.Movers()
+	}
+	s.checkpoints, err = checkpoint.Start(s.store, exports, config)
 	return err
 }
 

@@ -121,6 +121,7 @@ func New(store *persist.Store, config Config) (*Server, error) {
 func (s *Server) Close() error {
 	s.stopOnce.Do(func() { close(s.stop) })
 	s.background.Wait()
+	s.checkpoints.Stop() // first, or its work would find every data server away
 	s.cluster.Close()
 	s.checkpoints.Close()
 	return nil

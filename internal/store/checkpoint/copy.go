@@ -3,15 +3,12 @@ package checkpoint
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"io"
-	"math"
 	"strings"
 	"sync/atomic"
 	"syscall"
-
-	"golang.org/x/sys/unix"
+	"time"
 
 	"github.com/crfs/crfs/internal/store/drain"
 	"github.com/crfs/crfs/internal/vfs"
@@ -25,11 +22,14 @@ func (s *Service) writeCopy(ctx context.Context, cp checkpoint, tr *transfer, re
 		return place, err
 	}
 	sent := make([]atomic.Int64, len(entries))
-	err = s.drain.Write(ctx, cp.Copy, drain.Source{
+	err = s.helpedDrain(cp.fs).Write(ctx, cp.Copy, drain.Source{
 		Entries: entries, ExtraSlots: s.extraSlots, Resume: resume,
 		Open: func(ctx context.Context, index int) (io.ReaderAt, error) {
 			file, err := cp.fs.Stateless(root, handles[index], vfs.Read)
-			return &sourceFile{s, ctx, cp, tr, handles[index], file, entries[index].Path, &sent[index]}, err
+			return &sourceFile{
+				service: s, ctx: ctx, cp: cp, transfer: tr, handle: handles[index], file: file,
+				path: entries[index].Path, sentBytes: &sent[index], began: time.Now(),
+			}, err
 		},
 		Copied: func(index int) { tr.doneBytes.Add(entries[index].Size - sent[index].Load()) },
 		Place: func() (_ drain.Place, err error) {
@@ -42,47 +42,6 @@ func (s *Service) writeCopy(ctx context.Context, cp checkpoint, tr *transfer, re
 	}
 	// A restored file may still read from an older copy, which may be deleted by hand.
 	return place, evictFiles(cp, entries, false)
-}
-
-// sourceFile reads a file for the drain, at the pace allowed.
-type sourceFile struct {
-	service   *Service
-	ctx       context.Context
-	cp        checkpoint
-	transfer  *transfer
-	handle    vfs.Handle
-	file      persist.File
-	path      drain.Name
-	sentBytes *atomic.Int64
-}
-
-func (o *sourceFile) ReadAt(into []byte, offset int64) (int, error) {
-	if err := cmp.Or(o.service.pacer.wait(o.ctx, len(into)), o.cp.checkSealed()); err != nil {
-		return 0, err
-	}
-	count, err := o.file.Read(into, offset)
-	if err == nil && count < len(into) {
-		err = io.EOF
-	}
-	o.sentBytes.Add(int64(count))
-	o.transfer.doneBytes.Add(int64(count))
-	o.service.counters.drainedBytes.Add(uint64(count))
-	return count, o.transfer.recordDamage(string(o.path), err)
-}
-
-// NextData implements drain.Sparse.
-func (o *sourceFile) NextData(offset int64) int64 {
-	if origin, evicted, err := originOf(o.cp.fs, o.handle); evicted && err == nil {
-		return o.service.drain.NextData(o.ctx, origin, offset)
-	}
-	next, err := o.file.Find(offset, unix.SEEK_DATA)
-	switch {
-	case errors.Is(err, syscall.ENXIO):
-		return math.MaxInt64
-	case err != nil:
-		return offset
-	}
-	return next
 }
 
 // recordDamage keeps damage in the source apart from the drain's own failures.

@@ -264,7 +264,7 @@ func TestPace(t *testing.T) {
 				if c.writing {
 					written++
 				}
-				if err := p.wait(context.Background(), mebibyte); err != nil {
+				if err := p.wait(context.Background(), vfs.NameServer, mebibyte); err != nil {
 					t.Fatal(err)
 				}
 			}

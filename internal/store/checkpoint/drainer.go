@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"path"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -19,6 +20,7 @@ type transfer struct {
 	copy      drain.ID
 	doneBytes atomic.Int64
 	damage    atomic.Pointer[string] // found in the source
+	pacing    sync.Mutex
 }
 
 // drainParent goes oldest first, so that space can be freed early. A checkpoint

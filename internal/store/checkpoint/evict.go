@@ -103,7 +103,7 @@ func runsLow(fs persist.Export) bool {
 // confirm returns the entries of a checkpoint's copy if that is still whole. If
 // it is not, it returns none, and has the copy written again.
 func (s *Service) confirm(ctx context.Context, cp checkpoint) ([]drain.Entry, error) {
-	entries, err := s.drain.Confirm(ctx, cp.Copy, s.parallel)
+	entries, err := s.helpedDrain(cp.fs).Confirm(ctx, cp.Copy, s.parallel)
 	if errors.Is(err, drain.ErrNoCopy) || errors.Is(err, drain.ErrDamaged) {
 		s.log.Warn("a drained copy is not whole and will be written again", "copy", s.drain.FilesOf(cp.Copy), "error", err)
 		return nil, s.update(&cp, func(r *record) { r.DrainedTo = "" })
@@ -133,10 +133,7 @@ func (s *Service) evict(ctx context.Context, cp checkpoint) error {
 // evictFiles has a checkpoint's evicted files, and if asked its resident ones,
 // read from its own copy. It is not yet durable.
 func evictFiles(cp checkpoint, copied []drain.Entry, resident bool) error {
-	byPath := make(map[drain.Name]drain.Entry, len(copied))
-	for _, entry := range copied {
-		byPath[entry.Path] = entry
-	}
+	entries := byPath(copied)
 	return walk(cp.fs, root, cp.seal.Dir, func(path string, file vfs.Entry) error {
 		if !isFile(file.Attr) || file.Attr.Size == 0 {
 			return nil
@@ -144,8 +141,16 @@ func evictFiles(cp checkpoint, copied []drain.Entry, resident bool) error {
 		if _, evicted, err := originOf(cp.fs, file.Handle); err != nil || !evicted && !resident {
 			return err
 		}
-		return evictFile(cp, file, byPath[drain.Name(path)].Origin(cp.Copy))
+		return evictFile(cp, file, entries[drain.Name(path)].Origin(cp.Copy))
 	})
+}
+
+func byPath(entries []drain.Entry) map[drain.Name]drain.Entry {
+	found := make(map[drain.Name]drain.Entry, len(entries))
+	for _, entry := range entries {
+		found[entry.Path] = entry
+	}
+	return found
 }
 
 // evictFile is not yet durable. The seal shows that the copy is of the version

@@ -6,10 +6,13 @@ import (
 	"time"
 
 	"golang.org/x/time/rate"
+
+	"github.com/crfs/crfs/internal/sys/chans"
+	"github.com/crfs/crfs/internal/vfs"
 )
 
-// While jobs write, the drain pauses after each yieldBytes, which holds it to
-// about 20 MiB/s.
+// While jobs write, each server pauses after each yieldBytes that it drains, which
+// holds it to about 20 MiB/s.
 const (
 	yieldBytes = 1 << 20
 	yieldPause = 50 * time.Millisecond
@@ -20,7 +23,11 @@ type pacer struct {
 	limiter      *rate.Limiter // nil for no limit
 	writtenBytes func() uint64
 	urgent       func() bool // writers are waiting for the drain itself
+	yielders     sync.Map    // by vfs.ServerID
+}
 
+// yielder is one server's streams, which pause together.
+type yielder struct {
 	mu          sync.Mutex
 	sinceYield  int
 	lastWritten uint64
@@ -34,9 +41,22 @@ func newPacer(bytesPerSecond int64, writtenBytes func() uint64, urgent func() bo
 	return p
 }
 
-// wait returns when so many bytes may leave.
-func (p *pacer) wait(ctx context.Context, bytes int) error {
-	p.yield(bytes)
+// wait returns when so many bytes may leave a server.
+func (p *pacer) wait(ctx context.Context, from vfs.ServerID, bytes int) error {
+	p.yield(ctx, from, bytes)
+	return p.limit(ctx, bytes)
+}
+
+// waitWhole is wait for a piece that leaves at once. A transfer's pieces take
+// turns, or they would all get their last byte together, and crowd out other transfers.
+func (p *pacer) waitWhole(ctx context.Context, turn *sync.Mutex, from vfs.ServerID, bytes int) error {
+	p.yield(ctx, from, bytes)
+	turn.Lock()
+	defer turn.Unlock()
+	return p.limit(ctx, bytes)
+}
+
+func (p *pacer) limit(ctx context.Context, bytes int) error {
 	for p.limiter != nil && bytes > 0 {
 		step := min(bytes, p.limiter.Burst())
 		if err := p.limiter.WaitN(ctx, step); err != nil {
@@ -47,16 +67,16 @@ func (p *pacer) wait(ctx context.Context, bytes int) error {
 	return ctx.Err()
 }
 
-// yield pauses under the lock, so that all the drain's streams pause together.
-func (p *pacer) yield(bytes int) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.sinceYield += bytes; p.sinceYield < yieldBytes {
-		return
-	}
-	written := p.writtenBytes()
-	busy := written != p.lastWritten
-	if p.sinceYield, p.lastWritten = 0, written; busy && !p.urgent() {
-		time.Sleep(yieldPause)
+func (p *pacer) yield(ctx context.Context, from vfs.ServerID, bytes int) {
+	known, _ := p.yielders.LoadOrStore(from, new(yielder))
+	y := known.(*yielder)
+	y.mu.Lock()
+	defer y.mu.Unlock()
+	for y.sinceYield += bytes; y.sinceYield >= yieldBytes; y.sinceYield -= yieldBytes {
+		written := p.writtenBytes()
+		busy := written != y.lastWritten
+		if y.lastWritten = written; busy && !p.urgent() {
+			chans.Sleep(ctx.Done(), yieldPause)
+		}
 	}
 }

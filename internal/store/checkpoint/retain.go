@@ -127,7 +127,7 @@ func (s *Service) retain(ctx context.Context, dir vfs.Entry, p policy) error {
 // checkIntact marks a checkpoint that is not.
 func (s *Service) checkIntact(ctx context.Context, cp checkpoint) (bool, error) {
 	if cp.Evicted && s.isDrained(cp) {
-		if _, err := s.drain.Confirm(ctx, cp.Copy, s.parallel); !errors.Is(err, drain.ErrDamaged) {
+		if _, err := s.helpedDrain(cp.fs).Confirm(ctx, cp.Copy, s.parallel); !errors.Is(err, drain.ErrDamaged) {
 			return err == nil, err
 		}
 	}

@@ -39,7 +39,7 @@ const (
 	startTimeout = 5 * time.Second
 	cacheEntries = 4096
 	// How many directories each worker serves at once.
-	drainRunners, retentionRunners, measureRunners = 64, 4, 2
+	drainRunners, retentionRunners, measureRunners, healRunners = 64, 4, 2, 4
 )
 
 // root is the service's own identity.
@@ -54,8 +54,9 @@ type Export struct {
 // Config says where checkpoints drain to. The zero value keeps them in the store.
 type Config struct {
 	Drain          *drain.Drain
-	BytesPerSecond int64 // 0 is no limit
-	Parallel       int   // files at once; 0 is the default
+	BytesPerSecond int64  // 0 is no limit
+	Parallel       int    // files at once; 0 is the default
+	Movers         Movers // nil on a lone server
 	Log            *slog.Logger
 	// Present reports whether a session's client may still be at work. If it is
 	// nil, every one may.
@@ -67,6 +68,7 @@ type Service struct {
 	store      *persist.Store
 	exports    []*exportIndex
 	drain      *drain.Drain // nil if there is none
+	movers     Movers
 	parallel   int
 	extraSlots chan struct{} // a semaphore that all copies share; see drain.Source
 	pacer      *pacer
@@ -75,6 +77,7 @@ type Service struct {
 
 	drainer, retainer        *worker // by parent
 	measurer                 *worker // by checkpoint
+	healer                   *worker // by file
 	scanner, pruner, evictor *worker
 	index                    index
 	verifications            verifications
@@ -85,6 +88,7 @@ type Service struct {
 	scanning     sync.Mutex   // the same for adoption and the drain's mark; taken before records
 	marking      sync.RWMutex // shared by the marks of damage that are under way
 	waits        *lru.Cache[commitID, waitingCommit]
+	fileTables   *lru.Cache[uint64, *fileTable] // by the seal's sequence
 	knownDamage  *lru.Cache[vfs.Handle, struct{}]
 	unreadable   *lru.Cache[drain.ID, struct{}] // copies that have been logged as such
 	drainStatus  atomic.Pointer[drainStatus]
@@ -103,7 +107,8 @@ type Service struct {
 // [Service.Rename].
 func Start(store *persist.Store, exports []Export, config Config) (*Service, error) {
 	s := &Service{
-		store: store, drain: config.Drain, parallel: cmp.Or(config.Parallel, defaultParallel), present: config.Present,
+		store: store, drain: config.Drain, movers: cmp.Or[Movers](config.Movers, noMovers{}),
+		parallel: cmp.Or(config.Parallel, defaultParallel), present: config.Present,
 		log: cmp.Or(config.Log, slog.Default()), waits: newCache[commitID, waitingCommit](),
 		knownDamage: newCache[vfs.Handle, struct{}](), unreadable: newCache[drain.ID, struct{}](),
 	}
@@ -122,6 +127,8 @@ func Start(store *persist.Store, exports []Export, config Config) (*Service, err
 	s.scanner, s.drainer = s.newWorker("reading the drain", s.adoptAll), s.newWorker("drain", s.drainParent)
 	s.pruner, s.evictor = s.newWorker("pruning the drain", s.deleteScheduled), s.newWorker("eviction", s.evictAll)
 	s.retainer, s.measurer = s.newWorker("retention", s.retainParent), s.newWorker("measuring", s.measureAhead)
+	s.healer = s.newWorker("healing", s.heal)
+	s.fileTables, _ = lru.New[uint64, *fileTable](keptFileTables) // the size is valid
 	s.buildIndex()
 	store.SetTier(s)
 	adopting := s.anyAdoption(func(a adoption) bool { return !a.Done })
@@ -145,7 +152,7 @@ func Start(store *persist.Store, exports []Export, config Config) (*Service, err
 
 // workers returns each with its runners.
 func (s *Service) workers() map[*worker]int {
-	return map[*worker]int{s.scanner: 1, s.pruner: 1, s.evictor: 1, s.drainer: drainRunners, s.retainer: retentionRunners, s.measurer: measureRunners}
+	return map[*worker]int{s.scanner: 1, s.pruner: 1, s.evictor: 1, s.drainer: drainRunners, s.retainer: retentionRunners, s.measurer: measureRunners, s.healer: healRunners}
 }
 
 func newCache[K comparable, V any]() *lru.Cache[K, V] {
@@ -161,11 +168,16 @@ func (s *Service) spawn(work func()) {
 	}
 }
 
-// Close stops all work. What is unfinished is resumed by the next Start.
-func (s *Service) Close() {
+// Stop tells all work to end. What is unfinished is resumed by the next Start.
+func (s *Service) Stop() {
 	s.starting.Lock()
+	defer s.starting.Unlock()
 	s.stop()
-	s.starting.Unlock()
+}
+
+// Close is Stop, and waits for the work.
+func (s *Service) Close() {
+	s.Stop()
 	s.background.Wait()
 	s.store.SetTier(nil)
 	s.AwaitDamageMarks()

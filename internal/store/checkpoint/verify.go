@@ -5,10 +5,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"sync/atomic"
 	"syscall"
+	"time"
 
+	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
 	"github.com/crfs/crfs/internal/store/drain"
@@ -16,7 +17,11 @@ import (
 	"github.com/crfs/crfs/persist"
 )
 
-const readBytes = 1 << 20
+const (
+	readBytes = 1 << 20
+	// These bound the part of a file that is mapped at once.
+	mapBytes, mapRanges = 64 << 20, 16 << 10
+)
 
 type progress struct{ checkedBytes, totalBytes atomic.Int64 }
 
@@ -32,6 +37,18 @@ func firstProblem(files []vfs.CheckedFile) string {
 	return fmt.Sprintf("%q: %s", files[0].Path, files[0].Problem)
 }
 
+// verifier is one reading of a checkpoint.
+type verifier struct {
+	*Service
+	*progress
+	cp     checkpoint
+	who    vfs.Cred
+	began  time.Time
+	helped *drain.Drain
+	parts  chan struct{} // a semaphore for those that data servers are checking
+	here   chan []byte   // the one buffer for what is read here
+}
+
 // verify reads a checkpoint through with who's rights, records the verdict and
 // returns its manifest. An error means that there is no verdict.
 func (s *Service) verify(ctx context.Context, cp checkpoint, who vfs.Cred, p *progress) ([]vfs.CheckedFile, error) {
@@ -40,182 +57,134 @@ func (s *Service) verify(ctx context.Context, cp checkpoint, who vfs.Cred, p *pr
 	}
 	total, _ := s.contentsOf(cp) // the walk below meets the same failure
 	p.totalBytes.Store(total.bytes)
-	var damaged, whole []vfs.CheckedFile
-	buffer := make([]byte, readBytes)
-	err := walk(cp.fs, who, cp.seal.Dir, func(path string, entry vfs.Entry) error {
-		if !isFile(entry.Attr) {
-			return nil
-		}
-		checked, before := vfs.CheckedFile{Path: path, Size: entry.Attr.Size}, p.checkedBytes.Load()
-		var err error
-		if checked.Sum, err = s.verifyFile(ctx, cp, who, path, entry, buffer, p); isDamage(err) {
-			checked.Problem = err.Error()
-			damaged = append(damaged, checked)
-		} else if err != nil {
-			return fmt.Errorf("%q: %w", path, err)
-		} else {
-			whole = append(whole, checked)
-		}
-		p.checkedBytes.Store(before + checked.Size)
-		return nil
-	})
+	width := 1 + 2*drain.Lanes*s.movers.Count()
+	v := &verifier{
+		Service: s, progress: p, cp: cp, who: who, began: time.Now(), helped: s.helpedDrain(cp.fs),
+		parts: make(chan struct{}, width), here: make(chan []byte, 1),
+	}
+	v.here <- make([]byte, readBytes)
+	files, err := v.checkAll(ctx, width)
+	if errors.Is(err, vfs.ErrLater) { // which would have the caller ask this same verification again
+		err = vfs.Errorf(syscall.EHOSTUNREACH, "%v", err)
+	}
 	if err = cmp.Or(cp.checkSealed(), err); err != nil {
 		return nil, err
 	}
-	return append(damaged, whole...), s.setDamage(cp, firstProblem(damaged))
+	return files, s.setDamage(cp, firstProblem(files))
 }
 
-// verifyFile falls back on the drained copy of a file that is damaged in the store.
-func (s *Service) verifyFile(ctx context.Context, cp checkpoint, who vfs.Cred, path string, entry vfs.Entry, buffer []byte, p *progress) (uint32, error) {
-	file, err := cp.fs.Stateless(who, entry.Handle, vfs.Read)
+// checkAll returns the damaged files first.
+func (v *verifier) checkAll(ctx context.Context, parallel int) ([]vfs.CheckedFile, error) {
+	var all []*vfs.CheckedFile
+	group, groupCtx := errgroup.WithContext(ctx)
+	group.SetLimit(parallel)
+	err := walk(v.cp.fs, v.who, v.cp.seal.Dir, func(path string, entry vfs.Entry) error {
+		if !isFile(entry.Attr) {
+			return groupCtx.Err()
+		}
+		checked := &vfs.CheckedFile{Path: path, Size: entry.Attr.Size}
+		all = append(all, checked)
+		group.Go(func() (err error) {
+			var counted atomic.Int64
+			count := func(bytes int64) { counted.Add(bytes); v.checkedBytes.Add(bytes) }
+			if checked.Sum, err = v.checkFile(groupCtx, entry, count); isDamage(err) {
+				checked.Problem = err.Error()
+			} else if err != nil {
+				return fmt.Errorf("%q: %w", path, err)
+			}
+			count(checked.Size - counted.Load())
+			return nil
+		})
+		return groupCtx.Err()
+	})
+	var damaged, whole []vfs.CheckedFile
+	err = cmp.Or(group.Wait(), err)
+	for _, checked := range all {
+		if checked.Problem != "" {
+			damaged = append(damaged, *checked)
+		} else {
+			whole = append(whole, *checked)
+		}
+	}
+	return append(damaged, whole...), err
+}
+
+// checkFile sees what a reader would, so the drained copy makes up for what the store lacks.
+func (v *verifier) checkFile(ctx context.Context, entry vfs.Entry, count func(int64)) (uint32, error) {
+	file, err := v.cp.fs.Stateless(v.who, entry.Handle, vfs.Read)
 	if err != nil {
 		return 0, err
 	}
-	origin, evicted, err := originOf(cp.fs, entry.Handle)
+	origin, evicted, err := originOf(v.cp.fs, entry.Handle)
 	if err != nil {
 		return 0, err
 	}
 	if evicted {
-		return origin.Sum, s.verifyDrained(ctx, origin, p)
+		return origin.Sum, verifyDrained(ctx, v.helped, origin, count)
 	}
 	var sum uint32
-	if err = readThrough(ctx, file, buffer, p); err == nil {
-		sum, err = file.Sum()
+	if err = v.readThrough(ctx, file, count); err == nil {
+		err = outlastAbsence(ctx, v.began, func() (err error) {
+			sum, err = file.Sum()
+			return err
+		})
 	}
-	s.AwaitDamageMarks() // or one could overwrite the verdict
-	if cp = load(cp.fs, cp.seal); isDamage(err) && s.isDrained(cp) {
-		if sum, err := s.heal(ctx, cp, path, entry); err == nil {
-			return sum, nil
-		}
-	}
+	v.AwaitDamageMarks() // or one could overwrite the verdict
 	return sum, err
 }
 
-// readThrough relies on the store to check what it reads, and skips holes.
-func readThrough(ctx context.Context, file persist.File, buffer []byte, p *progress) error {
-	for offset := int64(0); ctx.Err() == nil; {
-		start, err := file.Find(offset, unix.SEEK_DATA)
-		if errors.Is(err, syscall.ENXIO) {
-			return nil
+// readThrough has each part of a file read where it lies, and skips holes. It
+// relies on the stores to check what they read.
+func (v *verifier) readThrough(ctx context.Context, file persist.File, count func(int64)) error {
+	group, groupCtx := errgroup.WithContext(ctx)
+	var err error
+	for offset := int64(0); err == nil && groupCtx.Err() == nil; {
+		var m persist.Mapping
+		if offset, err = file.Find(offset, unix.SEEK_DATA); err == nil {
+			m, err = file.Map(offset, mapBytes, mapRanges)
 		}
-		if err != nil {
-			return err
+		for _, part := range m.Parts {
+			v.parts <- struct{}{}
+			group.Go(func() error {
+				defer func() { <-v.parts }()
+				defer count(int64(part.Length()))
+				return outlastAbsence(groupCtx, v.began, func() error { return v.readPart(groupCtx, file, part) })
+			})
 		}
-		count, err := file.Read(buffer, start)
-		if err != nil || count == 0 {
-			return err
+		offset = m.End
+	}
+	if errors.Is(err, syscall.ENXIO) {
+		err = nil
+	}
+	return cmp.Or(group.Wait(), err, ctx.Err())
+}
+
+func (v *verifier) readPart(ctx context.Context, file persist.File, part vfs.Part) error {
+	if len(part.Copies) > 0 && v.movers.Check(ctx, part) {
+		return nil
+	}
+	buffer := <-v.here
+	defer func() { v.here <- buffer }()
+	for _, r := range part.Ranges {
+		for done := 0; done < r.Length; done += len(buffer) {
+			if err := ctx.Err(); err != nil {
+				return err
+			}
+			if _, err := file.Read(buffer[:min(len(buffer), r.Length-done)], r.Offset+int64(done)); err != nil {
+				return err
+			}
 		}
-		p.checkedBytes.Add(start + int64(count) - offset)
-		offset = start + int64(count)
-	}
-	return ctx.Err()
-}
-
-func (s *Service) verifyDrained(ctx context.Context, origin drain.Origin, p *progress) error {
-	if s.drain == nil {
-		return vfs.Errorf(vfs.ErrDrainAway, "%v", errNoDrain)
-	}
-	err := s.drain.Verify(ctx, origin, func(bytes int64) { p.checkedBytes.Add(bytes) })
-	if err != nil && !isDamage(err) && ctx.Err() == nil {
-		return vfs.Errorf(vfs.ErrDrainAway, "it is evicted, and the drain cannot be read: %v", err)
-	}
-	return err
-}
-
-// heal evicts a file whose drained copy is good, so that reads go there.
-func (s *Service) heal(ctx context.Context, cp checkpoint, path string, entry vfs.Entry) (uint32, error) {
-	entries, err := s.drain.Manifest(ctx, cp.Copy)
-	if err != nil {
-		return 0, err
-	}
-	index := slices.IndexFunc(entries, func(e drain.Entry) bool { return string(e.Path) == path })
-	if index < 0 {
-		return 0, drain.ErrDamaged
-	}
-	origin := entries[index].Origin(cp.Copy)
-	if err := s.verifyDrained(ctx, origin, &progress{}); err != nil {
-		return 0, err
-	}
-	if err := cmp.Or(evictFile(cp, entry, origin), s.store.Sync()); err != nil {
-		return 0, err
-	}
-	s.remeasure(cp)
-	s.log.Warn("a damaged file is now read from its drained copy", "copy", cp.Copy, "file", path)
-	return origin.Sum, nil
-}
-
-// truncateProblem makes a problem fit a record.
-func truncateProblem(problem string) drain.Name {
-	const maxProblemBytes = 1024
-	return drain.Name(problem[:min(len(problem), maxProblemBytes)])
-}
-
-func (s *Service) setDamage(cp checkpoint, problem string) error {
-	var was drain.Name
-	err := s.update(&cp, func(r *record) { was, r.Damage = r.Damage, truncateProblem(problem) })
-	if err != nil || (was == "") == (problem == "") {
-		return err
-	}
-	if at, _ := cp.fs.Path(cp.seal.Dir); problem != "" {
-		s.log.Error("a checkpoint is damaged", "export", cp.fs.Name(), "path", at, "problem", problem)
-	} else {
-		s.knownDamage.Purge()
 	}
 	return nil
 }
 
-// Damaged implements persist.Tier.
-func (s *Service) Damaged(file vfs.Handle) {
-	if known, _ := s.knownDamage.ContainsOrAdd(file, struct{}{}); !known {
-		s.markInBackground(func() error { return s.markHolders(file) })
+func verifyDrained(ctx context.Context, d *drain.Drain, origin drain.Origin, count func(int64)) error {
+	if d == nil {
+		return vfs.Errorf(vfs.ErrDrainAway, "%v", errNoDrain)
 	}
-}
-
-// markInBackground keeps a mark's calls to the store out of the read that found the damage.
-func (s *Service) markInBackground(mark func() error) {
-	s.marking.RLock()
-	go func() {
-		defer s.marking.RUnlock()
-		if err := mark(); err != nil && !isGone(err) {
-			s.log.Error("cannot mark a damaged checkpoint", "error", err)
-		}
-	}()
-}
-
-// AwaitDamageMarks returns once the damage that reads have met is recorded. Call it before
-// passing on a read's failure, so the job that fails on a checkpoint is not offered it again.
-func (s *Service) AwaitDamageMarks() {
-	s.marking.Lock()
-	defer s.marking.Unlock()
-}
-
-// markHolders marks the checkpoints that hold a damaged file.
-func (s *Service) markHolders(file vfs.Handle) (failure error) {
-	fs, _ := s.store.ExportOf(file) // the store made the handle, and drops no export
-	attr, err := fs.GetAttr(root, file)
-	if err != nil {
-		return err
+	err := d.Verify(ctx, origin, count)
+	if err != nil && !isDamage(err) && ctx.Err() == nil {
+		return vfs.Errorf(vfs.ErrDrainAway, "it is evicted, and the drain cannot be read: %v", err)
 	}
-	// A checkpoint's files were made together, so their numbers rule out most.
-	mayHold := func(e *entry) bool {
-		return e.exportIndex.name == fs.Name() && !e.Evicted && (e.contents == nil || e.contents.firstIno <= attr.Ino && attr.Ino <= e.contents.lastIno)
-	}
-	for _, cp := range s.matching(mayHold) {
-		err := walk(cp.fs, root, cp.seal.Dir, func(path string, entry vfs.Entry) error {
-			if entry.Handle != file {
-				return nil
-			}
-			if err := s.setDamage(cp, fmt.Sprintf("%q: a read of it failed", path)); err != nil {
-				return err
-			}
-			if s.isDrained(cp) {
-				s.startVerification(cp, root) // which may heal it
-			}
-			return nil
-		})
-		if !isGone(err) {
-			failure = errors.Join(failure, err)
-		}
-	}
-	return failure
+	return err
 }

@@ -49,6 +49,7 @@ type Cluster struct {
 	log       *slog.Logger
 	keys      crfsproto.Keys
 	client    *objects.Client
+	movers    *Movers
 	grants    grantTable
 	terms     crfsproto.History // the first is this one, whose record is the store's to say
 
@@ -133,7 +134,9 @@ func New(store *persist.Store, config Config) (*Cluster, error) {
 	c.life, c.end = context.WithCancel(context.Background())
 	c.placement = store.SetCluster(relay{c}, config.KeepsData)
 	c.grants.init(c.placement, max(2*config.Lease, minGrantLife))
-	c.client = objects.New(relay{c}, objects.Options{Rank: crfsproto.Peer, Link: link.Options{DialOptions: config.Dial, Logger: c.log}})
+	options := objects.Options{Rank: crfsproto.Peer, Link: link.Options{DialOptions: config.Dial, Logger: c.log}}
+	c.client = objects.New(relay{c}, options)
+	c.movers = &Movers{c: c, client: objects.New(relay{c}, options), movers: map[vfs.ServerID]*mover{}}
 	return c, errors.Join(c.beginTerm(), c.load())
 }
 
@@ -249,5 +252,6 @@ func (c *Cluster) Close() {
 	c.end()
 	c.recording.Unlock()
 	c.client.Close()
+	c.movers.client.Close()
 	c.background.Wait()
 }

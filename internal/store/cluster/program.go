@@ -15,6 +15,9 @@ var program = datapath.Program[*call]{
 	crfsproto.ProcAttach:  {Run: datapath.Decoded((*call).attach)},
 	crfsproto.ProcJoin:    {Rank: crfsproto.Peer, Run: datapath.Decoded((*call).join)},
 	crfsproto.ProcAddress: {Rank: crfsproto.Peer, Run: datapath.Decoded((*call).address)},
+
+	crfsproto.ProcMapPiece:  {Rank: crfsproto.Peer, Run: datapath.Decoded((*call).mapPiece)},
+	crfsproto.ProcReadPiece: {Rank: crfsproto.Peer, Run: datapath.Decoded((*call).readPiece)},
 }
 
 // Conn is the cluster program on one connection to the name server.

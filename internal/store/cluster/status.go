@@ -44,6 +44,9 @@ func (c *Cluster) Servers() (all []Server) {
 			s.WriteRate, s.ReadRate = m.writeRate, m.readRate
 		}
 		c.mu.RUnlock()
+		if err := c.movers.trouble(m.id); err != nil && s.Problem == "" && s.State.answers() {
+			s.Problem = "it cannot use the drain: " + err.Error()
+		}
 		all = append(all, s)
 	}
 	return all

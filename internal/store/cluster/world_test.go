@@ -251,6 +251,8 @@ type tier struct {
 
 func (tier) Full(persist.Shortage) bool { return false }
 
+func (tier) ReadCopy(vfs.Handle, []byte, int64) bool { return false }
+
 func (t tier) Damaged(vfs.Handle) {
 	if t.boot.runs() {
 		t.w.damaged.Add(1)

@@ -43,6 +43,7 @@ type Server struct {
 	boot   uint64
 	name   nameServer
 	peers  *objects.Client
+	drain  drainAccess
 
 	life       context.Context
 	end        context.CancelCauseFunc

@@ -30,6 +30,10 @@ var program = datapath.Program[*call]{
 	crfsproto.ProcSync: {Rank: crfsproto.Peer, Run: datapath.Decoded((*call).sync)},
 	crfsproto.ProcList: {Rank: crfsproto.Peer, Run: datapath.Decoded((*call).list)},
 	crfsproto.ProcPull: {Rank: crfsproto.Peer, Run: datapath.Decoded((*call).pull)},
+
+	crfsproto.ProcPutPiece: {Rank: crfsproto.Peer, Run: datapath.Decoded((*call).putPiece)},
+	crfsproto.ProcSumPiece: {Rank: crfsproto.Peer, Run: datapath.Decoded((*call).sumPiece)},
+	crfsproto.ProcCheck:    {Rank: crfsproto.Peer, Run: datapath.Decoded((*call).check)},
 }
 
 type conn struct {

@@ -23,13 +23,16 @@ import (
 
 const (
 	maxKeyBytes     = 1024
-	singlePartBytes = 16 << 20 // beyond this the library uploads in parts
-	silenceLimit    = time.Minute
+	singlePartBytes = 16 << 20 // beyond this a file is uploaded in parts
+	// S3's limits on one upload.
+	minPartBytes, maxParts = 5 << 20, 10_000
+	silenceLimit           = time.Minute
+	abortTimeout           = 10 * time.Second
 )
 
 // bucket is a target in S3.
 type bucket struct {
-	client       *minio.Client
+	client       minio.Core
 	name, prefix string // the prefix is empty or ends in a slash
 }
 
@@ -45,7 +48,7 @@ func openBucket(location string) (target, string, error) {
 		prefix += "/"
 	}
 	client, err := connect()
-	return &bucket{client, name, prefix}, strings.TrimSuffix("s3://"+name+"/"+prefix, "/"), err
+	return &bucket{minio.Core{Client: client}, name, prefix}, strings.TrimSuffix("s3://"+name+"/"+prefix, "/"), err
 }
 
 func connect() (*minio.Client, error) {
@@ -127,13 +130,52 @@ func (b *bucket) canHold(key string) bool {
 	return len(b.prefix)+len(key) <= maxKeyBytes && plainKey(key) && !strings.Contains(key+"/", " /") && !strings.Contains(key, "/ ")
 }
 
-func (b *bucket) put(ctx context.Context, key string, content *io.SectionReader) error {
-	if content.Size() > singlePartBytes {
-		// A crash leaves parts that cost money. Not every policy lets them be listed.
-		_ = b.client.RemoveIncompleteUpload(ctx, b.name, b.prefix+key)
+func (*bucket) shape(size int64) shape {
+	least := max(minPartBytes, blocksIn(size/maxParts+1)*blockBytes)
+	return shape{leastBytes: least, mostBytes: max(least, singlePartBytes), streams: 4}
+}
+
+// begin returns no upload for an object that one request can store.
+func (b *bucket) begin(ctx context.Context, key string, several bool) (string, error) {
+	if !several {
+		return "", nil
 	}
-	_, err := b.client.PutObject(ctx, b.name, b.prefix+key, content, content.Size(), minio.PutObjectOptions{})
+	// A crash leaves parts that cost money. Not every policy lets them be listed.
+	_ = b.client.RemoveIncompleteUpload(ctx, b.name, b.prefix+key)
+	return b.client.NewMultipartUpload(ctx, b.name, b.prefix+key, minio.PutObjectOptions{})
+}
+
+func (b *bucket) putPiece(ctx context.Context, order Order, content io.ReaderAt) (string, error) {
+	key, piece := b.prefix+order.Key, io.NewSectionReader(content, order.Offset, order.Length)
+	switch {
+	case order.Upload != "":
+		part, err := b.client.PutObjectPart(ctx, b.name, key, order.Upload, order.Number, piece, order.Length, minio.PutObjectPartOptions{})
+		return part.ETag, err
+	case order.Length != order.Size:
+		return "", errors.New("the file changed while it was being copied")
+	}
+	_, err := b.client.Client.PutObject(ctx, b.name, key, piece, order.Length, minio.PutObjectOptions{})
+	return "", err
+}
+
+func (b *bucket) complete(ctx context.Context, whole Order, tags map[int]string) error {
+	if whole.Upload == "" {
+		return nil
+	}
+	parts := make([]minio.CompletePart, len(tags))
+	for i := range parts {
+		parts[i] = minio.CompletePart{PartNumber: i + 1, ETag: tags[i+1]}
+	}
+	_, err := b.client.CompleteMultipartUpload(ctx, b.name, b.prefix+whole.Key, whole.Upload, parts, minio.PutObjectOptions{})
 	return err
+}
+
+func (b *bucket) abort(ctx context.Context, whole Order) {
+	if whole.Upload != "" {
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), abortTimeout)
+		defer cancel()
+		_ = b.client.AbortMultipartUpload(ctx, b.name, b.prefix+whole.Key, whole.Upload) // or else the next begin will
+	}
 }
 
 func (b *bucket) get(ctx context.Context, key string, offset, length int64) (io.ReadCloser, error) {
@@ -143,7 +185,7 @@ func (b *bucket) get(ctx context.Context, key string, offset, length int64) (io.
 			return nil, err
 		}
 	}
-	body, _, _, err := minio.Core{Client: b.client}.GetObject(ctx, b.name, b.prefix+key, options)
+	body, _, _, err := b.client.GetObject(ctx, b.name, b.prefix+key, options)
 	switch minio.ToErrorResponse(err).Code {
 	case minio.NoSuchKey:
 		return nil, fmt.Errorf("%s: %w", key, errNoObject)
@@ -180,7 +222,7 @@ func (b *bucket) remove(ctx context.Context, key string) error {
 	return nil
 }
 
-// sweep has nothing to do: put drops the unfinished uploads of its own key.
+// sweep has nothing to do: begin drops the unfinished uploads of its own key.
 func (*bucket) sweep(context.Context) error { return nil }
 
 func (*bucket) finish(string, []Entry) error { return nil }

@@ -90,36 +90,56 @@ func syncPath(root *os.Root, name string) error {
 
 func (*directory) canHold(string) bool { return true }
 
-// put gives an object its name only once it is whole and durable. What it
-// replaces may be the only copy of an evicted file: a deposed primary can still
-// be at work on a copy that its successor has finished.
-func (d *directory) put(ctx context.Context, key string, content *io.SectionReader) error {
+func (*directory) shape(int64) shape {
+	return shape{leastBytes: blockBytes, mostBytes: 64 << 20, streams: 1, sparse: true}
+}
+
+// begin makes a file in partsDir. No other host creates one, so one that sees
+// another directory at this path can write nothing.
+func (d *directory) begin(context.Context, string, bool) (string, error) {
 	part := rand.Text()
 	d.writing.Store(part, nil)
-	defer d.writing.Delete(part)
-	return d.within(partsDir+"/.", true, func(parts *os.Root, _ string) error {
-		err := writeFile(ctx, parts, part, content)
-		if err == nil {
-			err = d.within(key, true, func(root *os.Root, name string) error { return move(parts, part, root, name) })
-		}
+	err := d.within(partsDir+"/"+part, true, func(parts *os.Root, name string) error {
+		file, err := parts.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
 		if err != nil {
-			_ = parts.Remove(part) // or else sweep will
+			return err
 		}
-		return err
+		return file.Close()
+	})
+	if err != nil {
+		d.writing.Delete(part)
+	}
+	return part, err
+}
+
+func (d *directory) putPiece(ctx context.Context, order Order, content io.ReaderAt) (string, error) {
+	return "", d.within(partsDir+"/"+order.Upload, false, func(parts *os.Root, name string) error {
+		file, err := parts.OpenFile(name, os.O_WRONLY, 0)
+		if err != nil {
+			return err
+		}
+		if err = copySparsely(ctx, file, order, content); err == nil {
+			err = file.Sync()
+		}
+		// Advice only: the check that follows should read the medium, not the cache.
+		_ = unix.Fadvise(int(file.Fd()), order.Offset, order.Length, unix.FADV_DONTNEED)
+		return errors.Join(err, file.Close())
 	})
 }
 
-func writeFile(ctx context.Context, root *os.Root, name string, content *io.SectionReader) error {
-	file, err := root.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
-	if err != nil {
-		return err
-	}
-	if err = copySparsely(ctx, file, content); err == nil {
-		err = file.Sync()
-	}
-	// Advice only: the check that follows should read the medium, not the cache.
-	_ = unix.Fadvise(int(file.Fd()), 0, 0, unix.FADV_DONTNEED)
-	return errors.Join(err, file.Close())
+// complete gives an object its name only once it is whole and durable. What it
+// replaces may be the only copy of an evicted file: a deposed primary can still
+// be at work on a copy that its successor has finished.
+func (d *directory) complete(_ context.Context, whole Order, _ map[int]string) error {
+	defer d.writing.Delete(whole.Upload)
+	return d.within(partsDir+"/"+whole.Upload, false, func(parts *os.Root, part string) error {
+		return d.within(whole.Key, true, func(root *os.Root, name string) error { return move(parts, part, root, name) })
+	})
+}
+
+func (d *directory) abort(_ context.Context, whole Order) {
+	defer d.writing.Delete(whole.Upload)
+	_ = d.within(partsDir+"/"+whole.Upload, false, (*os.Root).Remove) // or else sweep will
 }
 
 // move durably renames a file from one root into another.
@@ -171,12 +191,14 @@ func (d *directory) sweep(context.Context) error {
 	return err
 }
 
-func copySparsely(ctx context.Context, file *os.File, content *io.SectionReader) error {
-	source, _, size := content.Outer()
-	buffer := make([]byte, min(blockBytes, size))
-	for offset := int64(0); offset < size; {
-		offset = skipHole(source, offset, size)
-		block := buffer[:min(blockBytes, size-offset)]
+func copySparsely(ctx context.Context, file *os.File, order Order, content io.ReaderAt) error {
+	end := order.end()
+	buffer := make([]byte, min(blockBytes, order.Length))
+	for offset := order.Offset; offset < end; {
+		if offset = skipHole(content, offset, order.Size); offset >= end {
+			break
+		}
+		block := buffer[:min(blockBytes, end-offset)]
 		if count, err := content.ReadAt(block, offset); count < len(block) || ctx.Err() != nil {
 			return cmp.Or(ctx.Err(), err)
 		}
@@ -187,7 +209,10 @@ func copySparsely(ctx context.Context, file *os.File, content *io.SectionReader)
 		}
 		offset += int64(len(block))
 	}
-	return file.Truncate(size)
+	if end < order.Size {
+		return nil
+	}
+	return file.Truncate(end)
 }
 
 // section is part of an open file.

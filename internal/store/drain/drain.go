@@ -42,9 +42,14 @@ var (
 
 // target stores objects under slash-separated keys.
 type target interface {
-	// put stores an object durably and atomically. It may skip the holes of
-	// content that is a section of something Sparse.
-	put(ctx context.Context, key string, content *io.SectionReader) error
+	// An object is written in pieces, by any hosts, between begin and either complete
+	// or abort. Only complete replaces an older one, unless it is not in several.
+	shape(size int64) shape
+	begin(ctx context.Context, key string, several bool) (upload string, err error)
+	// putPiece may skip the holes of content that is Sparse.
+	putPiece(ctx context.Context, order Order, content io.ReaderAt) (tag string, err error)
+	complete(ctx context.Context, whole Order, tags map[int]string) error
+	abort(ctx context.Context, whole Order)
 	// get reads from offset on: length bytes, or all if that is negative. It
 	// gives fewer where the object ends, and errNoObject if there is none.
 	// What it returns may be Sparse, and can then seek.
@@ -67,7 +72,8 @@ type Drain struct {
 	location string
 	target   target
 	cache    *lru.Cache[string, []byte]
-	fetches  singleflight.Group
+	fetches  *singleflight.Group
+	crew
 
 	readThrough *lru.Cache[ID, time.Time] // when each copy last proved whole
 }
@@ -75,7 +81,7 @@ type Drain struct {
 // Open returns the drain at a directory's path or at s3://bucket/prefix. It
 // does not touch the target, which may be away for now.
 func Open(location string) (*Drain, error) {
-	d := &Drain{}
+	d := &Drain{fetches: new(singleflight.Group)}
 	var err error
 	switch scheme, _, isURL := strings.Cut(location, "://"); {
 	case !isURL:
@@ -133,7 +139,7 @@ func (d *Drain) Delete(ctx context.Context, id ID) error {
 
 // putSmall stores an object and reads it back.
 func (d *Drain) putSmall(ctx context.Context, key string, content []byte) error {
-	if err := d.target.put(ctx, key, io.NewSectionReader(bytes.NewReader(content), 0, int64(len(content)))); err != nil {
+	if err := d.put(ctx, key, bytes.NewReader(content), int64(len(content))); err != nil {
 		return err
 	}
 	stored, err := d.getSmall(ctx, key)

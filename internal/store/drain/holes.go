@@ -3,9 +3,6 @@ package drain
 import (
 	"bytes"
 	"context"
-	"errors"
-	"fmt"
-	"io"
 
 	"github.com/crfs/crfs/internal/vfs"
 )
@@ -20,8 +17,6 @@ type Sparse interface {
 var (
 	zeroBlock [blockBytes]byte
 	zeroSum   = vfs.Sum(zeroBlock[:])
-
-	errTooLong = fmt.Errorf("is too long: %w", ErrDamaged)
 )
 
 // skipHole returns the start of the first block from offset on that must be
@@ -35,38 +30,6 @@ func skipHole(content any, offset, size int64) int64 {
 }
 
 func isZero(block []byte) bool { return bytes.Equal(block, zeroBlock[:len(block)]) }
-
-// scan reads an object of a known size through, and visits each block that is
-// not in a hole.
-func (d *Drain) scan(ctx context.Context, key string, size int64, visit func(offset int64, block []byte) error) (err error) {
-	object, err := d.target.get(ctx, key, 0, -1)
-	if err != nil {
-		return err
-	}
-	defer func() { err = errors.Join(err, object.Close()) }()
-	buffer := make([]byte, max(1, min(blockBytes, size)))
-	for offset := int64(0); offset < size; {
-		if next := skipHole(object, offset, size); next > offset {
-			if offset, err = object.(io.Seeker).Seek(next, io.SeekStart); err != nil {
-				return err
-			}
-		}
-		block := buffer[:min(blockBytes, size-offset)]
-		if count, err := fill(ctx, object, block); err != nil {
-			return err
-		} else if count < len(block) {
-			return fmt.Errorf("%s is cut short: %w", key, ErrDamaged)
-		}
-		if err := visit(offset, block); err != nil {
-			return err
-		}
-		offset += int64(len(block))
-	}
-	if count, err := fill(ctx, object, buffer[:1]); err != nil || count == 0 {
-		return err
-	}
-	return fmt.Errorf("%s %w", key, errTooLong)
-}
 
 // NextData is that of [Sparse] for a drained file. It passes only what is a
 // hole in the target and has the checksum of one. Whatever goes wrong is left

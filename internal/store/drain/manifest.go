@@ -229,7 +229,7 @@ func (d *Drain) Confirm(ctx context.Context, id ID, parallel int) ([]Entry, erro
 		return entries, nil
 	}
 	files, ctx := errgroup.WithContext(ctx)
-	files.SetLimit(parallel)
+	files.SetLimit(parallel + Lanes*d.count)
 	for _, entry := range entries {
 		if entry.Type() == syscall.S_IFREG {
 			files.Go(func() error { return cmp.Or(ctx.Err(), d.Verify(ctx, entry.Origin(id), func(int64) {})) })

@@ -149,17 +149,12 @@ func (d *Drain) Verify(ctx context.Context, file Origin, checked func(bytes int6
 	if err != nil || file.Size == 0 {
 		return err
 	}
-	var end int64
-	err = d.scan(ctx, file.Key, file.Size, func(offset int64, block []byte) error {
-		if offset > end && sums.nextData(end) < offset {
-			return errWrongAt(file.Key, sums.nextData(end)) // a hole has taken the place of data
+	err = d.scan(ctx, file.Key, file.Size, func(piece scanned) error {
+		err := sums.checkPiece(file.Key, piece)
+		if err == nil {
+			checked(piece.end - piece.start)
 		}
-		checked(offset + int64(len(block)) - end)
-		end = offset + int64(len(block))
-		return sums.check(file.Key, offset, block)
+		return err
 	})
-	if errors.Is(err, errTooLong) {
-		return nil // no read goes there
-	}
 	return d.explainRead(ctx, file.Copy, file.Key, err)
 }

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"sort"
 
+	"github.com/crfs/crfs/internal/sys/crc32c"
 	"github.com/crfs/crfs/internal/vfs"
 )
 
@@ -30,6 +31,26 @@ func blocksIn(size int64) int64 { return (size-1)/blockBytes + 1 }
 // list adds a block that follows those listed.
 func (b *blockSums) list(offset int64, sum uint32) {
 	b.stored = binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint64(b.stored, uint64(offset)), sum)
+}
+
+// all yields the listed blocks' offsets and checksums.
+func (b blockSums) all(yield func(int64, uint32) bool) {
+	for rest := b.stored; len(rest) >= listedBytes; rest = rest[listedBytes:] {
+		if !yield(int64(binary.BigEndian.Uint64(rest)), binary.BigEndian.Uint32(rest[listedBytes-sumBytes:])) {
+			return
+		}
+	}
+}
+
+// whole combines a list into the checksum of its file.
+func (b blockSums) whole(size int64) (whole uint32) {
+	var shifter crc32c.Shifter
+	var end int64
+	for offset, sum := range b.all {
+		length := min(blockBytes, size-offset)
+		whole, end = shifter.Shift(crc32c.ExtendZeros(whole, offset-end), length)^sum, offset+length
+	}
+	return whole
 }
 
 // compact returns a list in the form that suits a file of this size.
@@ -86,6 +107,23 @@ func (b blockSums) nextData(offset int64) int64 {
 func (b blockSums) check(key string, offset int64, block []byte) error {
 	if vfs.Sum(block) != b.at(offset) {
 		return errWrongAt(key, offset)
+	}
+	return nil
+}
+
+// checkPiece compares what was found of a file with b.
+func (b blockSums) checkPiece(key string, piece scanned) error {
+	next := piece.start
+	for offset, sum := range piece.sums.all {
+		if promised := b.nextData(next); promised < offset {
+			return errWrongAt(key, promised) // zeros have taken the place of data
+		}
+		if next = offset + blockBytes; sum != b.at(offset) {
+			return errWrongAt(key, offset)
+		}
+	}
+	if next < piece.end && b.nextData(next) < piece.end {
+		return errWrongAt(key, b.nextData(next))
 	}
 	return nil
 }

@@ -1,31 +1,30 @@
 package drain
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"syscall"
 	"time"
 
 	"golang.org/x/sync/errgroup"
-
-	"github.com/crfs/crfs/internal/sys/crc32c"
-	"github.com/crfs/crfs/internal/vfs"
 )
 
 // Source is a checkpoint to be copied.
 type Source struct {
 	Entries []Entry // each directory before what it holds, and files with their Sum
-	// Open gives the bytes of the file at an index of Entries. They may be [Sparse].
+	// Open gives the bytes of the file at an index of Entries. They may be [Sparse] and [Spread].
 	Open func(ctx context.Context, index int) (io.ReaderAt, error)
 	// Place says where the checkpoint belongs, and is called once the files are durable.
 	// Its error leaves the copy unfinished.
 	Place func() (Place, error)
 	// Copied is told of each file that has been written and read back.
 	Copied func(index int)
-	// A Write always has one file under way. For each further one it takes a slot
-	// of ExtraSlots, a semaphore that Writes share, so that none of them starves.
+	// A Write always has one file under way, and more if it has movers. For each further
+	// one it takes a slot of ExtraSlots, a semaphore that Writes share, so that none of them starves.
 	ExtraSlots chan struct{}
 	// Resume says that an earlier attempt may have left files worth keeping.
 	Resume bool
@@ -44,7 +43,7 @@ func (d *Drain) Write(ctx context.Context, id ID, source Source) error {
 	}
 	sums := make([]blockSums, len(entries))
 	files, filesCtx := errgroup.WithContext(ctx)
-	own := make(chan struct{}, 1)
+	own := make(chan struct{}, 1+Lanes*d.count)
 	for i := 0; i < len(entries) && filesCtx.Err() == nil; i++ {
 		if entries[i].Type() != syscall.S_IFREG {
 			continue
@@ -111,13 +110,29 @@ func acquireEither(first, second chan struct{}) chan struct{} {
 func (d *Drain) writeFile(ctx context.Context, id ID, source Source, index int) (blockSums, error) {
 	entry := source.Entries[index]
 	if source.Resume {
-		if sums, err := d.readBack(ctx, id, entry); !errors.Is(err, errNoObject) && !errors.Is(err, ErrDamaged) {
+		if sums, err := d.findWhole(ctx, id, entry); !errors.Is(err, errNoObject) && !errors.Is(err, ErrDamaged) {
 			return sums, err
 		}
 	}
 	content, err := source.Open(ctx, index)
 	if err == nil {
-		err = d.target.put(ctx, entry.key(id), io.NewSectionReader(content, 0, entry.Size))
+		err = d.put(ctx, entry.key(id), content, entry.Size)
+	}
+	if err != nil {
+		return blockSums{}, err
+	}
+	return d.readBack(ctx, id, entry)
+}
+
+// findWhole is readBack for an object that may be missing, or may be too long.
+func (d *Drain) findWhole(ctx context.Context, id ID, entry Entry) (blockSums, error) {
+	beyond, err := d.target.get(ctx, entry.key(id), entry.Size, 1)
+	if err != nil {
+		return blockSums{}, err
+	}
+	count, err := fill(ctx, beyond, make([]byte, 1))
+	if err = errors.Join(err, beyond.Close()); err == nil && count > 0 {
+		err = fmt.Errorf("it is too long: %w", ErrDamaged)
 	}
 	if err != nil {
 		return blockSums{}, err
@@ -128,35 +143,24 @@ func (d *Drain) writeFile(ctx context.Context, id ID, source Source, index int) 
 // readBack compares an object with the checksum that its writers made, and
 // returns the checksums of its blocks.
 func (d *Drain) readBack(ctx context.Context, id ID, entry Entry) (blockSums, error) {
-	sums := blockSums{listed: true}
-	var end int64
-	var whole uint32
-	err := d.scan(ctx, entry.key(id), entry.Size, func(offset int64, block []byte) error {
-		whole, end = crc32c.Extend(crc32c.ExtendZeros(whole, offset-end), block), offset+int64(len(block))
-		if sum := vfs.Sum(block); sum != zeroSum || end == entry.Size {
-			sums.list(offset, sum)
-		}
+	var pieces []scanned
+	err := d.scan(ctx, entry.key(id), entry.Size, func(piece scanned) error {
+		pieces = append(pieces, piece)
 		return nil
 	})
-	if err == nil && whole != entry.Sum {
-		err = fmt.Errorf("it reads back wrong: %w", ErrDamaged)
-	}
-	if err != nil || entry.Size <= blockBytes {
+	if err != nil {
 		return blockSums{}, err
 	}
+	slices.SortFunc(pieces, func(a, b scanned) int { return cmp.Compare(a.start, b.start) })
+	sums := blockSums{listed: true}
+	for _, piece := range pieces {
+		sums.stored = append(sums.stored, piece.sums.stored...)
+	}
+	if sums.whole(entry.Size) != entry.Sum {
+		return blockSums{}, fmt.Errorf("it reads back wrong: %w", ErrDamaged)
+	}
+	if entry.Size <= blockBytes {
+		return blockSums{}, nil
+	}
 	return sums.compact(entry.Size), nil
-}
-
-// fill is io.ReadFull, except that only a clean end counts as one: a broken
-// connection says io.ErrUnexpectedEOF too, and must not pass for a short object.
-func fill(ctx context.Context, from io.Reader, into []byte) (filled int, err error) {
-	for err = ctx.Err(); filled < len(into) && err == nil; {
-		var count int
-		count, err = from.Read(into[filled:])
-		filled += count
-	}
-	if err == io.EOF { //nolint:errorlint // a wrapped one is no clean end
-		return filled, nil
-	}
-	return filled, err
 }

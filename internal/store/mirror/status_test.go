@@ -174,7 +174,7 @@ func TestAMirrorChecksEveryCall(t *testing.T) {
 		call(procRead, &span{testData.Offset, -1}),
 		call(procSums, &sumsArgs{ranges: []medium.Range{testData}}),
 		call(procHello, new(word(0))),
-		call(procFormat + 1, xdr.Void{}),
+		call(procFormat+1, xdr.Void{}),
 	} {
 		if err == nil {
 			t.Errorf("bad call %d succeeded", i)

@@ -1,0 +1,118 @@
+package drain
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"sync"
+
+	"github.com/crfs/crfs/internal/vfs"
+)
+
+const (
+	// sharedBytes is the size of a piece that any mover could take.
+	sharedBytes = 4 << 20
+	// maxScanBytes bounds a piece that is read.
+	maxScanBytes = 64 << 20
+	// MaxSumsBytes bounds what [Drain.SumPiece] returns.
+	MaxSumsBytes = maxScanBytes / blockBytes * listedBytes
+)
+
+// scanned is a piece that has been read, and the hole that lies before it.
+type scanned struct {
+	start, end int64
+	sums       blockSums // listed
+}
+
+// scan reads an object of a known size through, and visits its pieces in any
+// order, one at a time. If visit refuses what a mover has found, the piece is read again here.
+func (d *Drain) scan(ctx context.Context, key string, size int64, visit func(scanned) error) error {
+	stepBytes := int64(maxScanBytes)
+	if d.count > 0 {
+		stepBytes = min(max(size>>10&^(blockBytes-1), sharedBytes), stepBytes)
+	}
+	var holes io.Closer
+	if size > stepBytes {
+		var err error
+		if holes, err = d.target.get(ctx, key, 0, 1); err != nil {
+			return err
+		}
+		defer func() { _ = holes.Close() }() // nothing was read
+	}
+	var mu sync.Mutex
+	starts := map[int64]int64{}
+	orders := func(yield func(Order) bool) {
+		for order, more := d.order(key, size), true; more; more = yield(order) && order.end() < size {
+			start := order.end()
+			order.Offset = skipHole(holes, start, size)
+			order.Length = min(stepBytes, size-order.Offset)
+			mu.Lock()
+			starts[order.Offset] = start
+			mu.Unlock()
+		}
+	}
+	return cmp.Or(d.reading, newWindow(1)).run(ctx, orders, func(ctx context.Context, order Order) error {
+		found := func(sums blockSums) error {
+			mu.Lock()
+			defer mu.Unlock()
+			return visit(scanned{starts[order.Offset], order.end(), sums})
+		}
+		if d.count > 0 && size > vfs.SmallFileBytes {
+			if stored, done := d.movers.Sum(ctx, order); done && found(blockSums{stored, true}) == nil {
+				return nil
+			}
+		}
+		return d.doHere(ctx, func() error {
+			sums, err := d.sumPiece(ctx, order)
+			if err != nil {
+				return err
+			}
+			return found(sums)
+		})
+	})
+}
+
+// sumPiece lists the checksums of the blocks that are not zeros, and of the file's last.
+func (d *Drain) sumPiece(ctx context.Context, order Order) (sums blockSums, err error) {
+	object, err := d.target.get(ctx, order.Key, order.Offset, max(1, order.Length))
+	if err != nil {
+		return sums, err
+	}
+	defer func() { err = errors.Join(err, object.Close()) }()
+	sums.listed = true
+	buffer := make([]byte, min(blockBytes, order.Length))
+	for at := int64(0); at < order.Length; {
+		if next := skipHole(object, at, order.Length); next > at {
+			if at, err = object.(io.Seeker).Seek(next, io.SeekStart); err != nil {
+				return sums, err
+			}
+		}
+		block := buffer[:min(blockBytes, order.Length-at)]
+		if count, err := fill(ctx, object, block); err != nil {
+			return sums, err
+		} else if count < len(block) {
+			return sums, fmt.Errorf("%s is cut short: %w", order.Key, ErrDamaged)
+		}
+		if sum := vfs.Sum(block); sum != zeroSum || order.Offset+at+int64(len(block)) == order.Size {
+			sums.list(order.Offset+at, sum)
+		}
+		at += int64(len(block))
+	}
+	return sums, nil
+}
+
+// fill is io.ReadFull, except that only a clean end counts as one: a broken
+// connection says io.ErrUnexpectedEOF too, and must not pass for a short object.
+func fill(ctx context.Context, from io.Reader, into []byte) (filled int, err error) {
+	for err = ctx.Err(); filled < len(into) && err == nil; {
+		var count int
+		count, err = from.Read(into[filled:])
+		filled += count
+	}
+	if err == io.EOF { //nolint:errorlint // a wrapped one is no clean end
+		return filled, nil
+	}
+	return filled, err
+}
