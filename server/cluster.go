@@ -80,7 +80,7 @@ func (call *crfsCall) publishObject(args *crfsproto.PublishObject) (xdr.Message,
 	return attrResults(attr, err)
 }
 
-func (call *crfsCall) mapRange(args *crfsproto.Range) (xdr.Message, error) {
+func (call *crfsCall) mapRange(args *crfsproto.MapRange) (xdr.Message, error) {
 	if !call.conn.has(crfsproto.Objects) {
 		return nil, errLone
 	}
@@ -88,7 +88,7 @@ func (call *crfsCall) mapRange(args *crfsproto.Range) (xdr.Message, error) {
 	if err != nil {
 		return nil, err
 	}
-	mapped, err := call.server.cluster.Map(file, args.Offset, args.Length)
+	mapped, err := call.server.cluster.Map(file, args.Stride, args.Offset, args.Length)
 	return &mapped, err
 }
 

@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"os"
@@ -215,5 +216,40 @@ func TestAnAbsentDataServerHoldsUpOnlyTheReadersOfItsData(t *testing.T) {
 			mount.Unmount() // which ends its right to publish what it gave up on
 			awaitEmpty(t, cluster)
 		})
+	}
+}
+
+// Ranks that read their own records are read ahead by stride, and from maps that are kept.
+func TestStridedReadersOfAClusterSeeTheRightBytes(t *testing.T) {
+	t.Parallel()
+	cluster, random := serveCluster(t, rig.ServerOptions{Size: "16M"}, "64M", "64M"), testenv.Rand(t)
+	c := mountTwice(t, cluster.Name(), "--chunk-size=256K")
+	for round := range 12 {
+		ranks, recordBytes := 2+random.IntN(4), 1+random.IntN(100<<10)
+		want := testenv.Bytes(uint64(round), 3<<20+random.IntN(1<<20))
+		each := func(rank int, use func(offset int, record []byte)) {
+			for offset := rank * recordBytes; offset < len(want); offset += ranks * recordBytes {
+				use(offset, want[offset:min(offset+recordBytes, len(want))])
+			}
+		}
+		file := openFile(t, c.a.Path("shared"), os.O_RDWR|os.O_CREATE|os.O_TRUNC)
+		for rank := range ranks {
+			each(rank, func(offset int, record []byte) { writeAt(t, file, record, offset) })
+		}
+		check(t, file.Sync())
+		for rank := range ranks {
+			reader := []*os.File{file, openFile(t, c.b.Path("shared"), os.O_RDWR)}[rank%2]
+			each(rank, func(offset int, record []byte) {
+				if ahead := offset + 3*ranks*recordBytes; random.IntN(8) == 0 && ahead < len(want) {
+					want[ahead]++
+					writeAt(t, reader, want[ahead:][:1], ahead)
+				}
+				got := make([]byte, len(record))
+				if _, err := reader.ReadAt(got, int64(offset)); err != nil || !bytes.Equal(got, record) {
+					t.Fatalf("the %d bytes at %d, of %d ranks, are wrong: %v", len(record), offset, ranks, err)
+				}
+			})
+			check(t, reader.Sync())
+		}
 	}
 }

@@ -37,6 +37,8 @@ struct timing run_ranks(const struct job *job, double (*rank)(const struct job *
 
 // write.c
 struct timing write_checkpoint(const struct job *job);
+// restart_checkpoint has each rank read and compare what it wrote.
+struct timing restart_checkpoint(const struct job *job);
 void verify_checkpoint(const struct job *job);
 
 // restart.c

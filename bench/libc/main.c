@@ -8,7 +8,7 @@
 #include <string.h>
 
 static const char usage[] = "usage: bench-libc ACTION PATTERN DIR RANKS BYTES_PER_RANK ROUND MS_APART\n"
-                            "  write or verify: large, blcr, small, strided or stdio\n"
+                            "  write, restart or verify: large, blcr, small, strided or stdio\n"
                             "  load: read or mmap";
 
 static long long number(const char *text, long long low, long long high) {
@@ -36,6 +36,8 @@ int main(int argc, char **argv) {
 	struct timing took;
 	if (strcmp(argv[1], "write") == 0) {
 		took = write_checkpoint(&job);
+	} else if (strcmp(argv[1], "restart") == 0) {
+		took = restart_checkpoint(&job);
 	} else if (strcmp(argv[1], "load") == 0) {
 		took = load_checkpoint(&job);
 	} else if (strcmp(argv[1], "verify") == 0) {

@@ -126,6 +126,29 @@ static double verify_own_file(const struct job *job, int rank) {
 	return now();
 }
 
+static double verify_own_records(const struct job *job, int rank) {
+	static char got[STRIDE_BYTES];
+	const char *path = path_of(job, 0);
+	off_t size = job->share_bytes * job->ranks;
+	int fd = open(path, O_RDONLY);
+	if (fd < 0) {
+		err(1, "%s", path);
+	}
+	for (off_t at = (off_t)rank * STRIDE_BYTES; at < size; at += (off_t)job->ranks * STRIDE_BYTES) {
+		off_t bytes = least(STRIDE_BYTES, size - at);
+		if (pread(fd, got, (size_t)bytes, at) != bytes) {
+			err(1, "%s: read at %lld", path, (long long)at);
+		}
+		content_compare(0, at, got, (size_t)bytes);
+	}
+	if (close(fd)) {
+		err(1, "%s", path);
+	}
+	return now();
+}
+
+struct timing restart_checkpoint(const struct job *job) { return run_ranks(job, is(job, "strided") ? verify_own_records : verify_own_file); }
+
 void verify_checkpoint(const struct job *job) {
 	if (is(job, "strided")) {
 		verify_file(job, 0, job->share_bytes * job->ranks);

@@ -83,6 +83,20 @@ func (s *suite) goals() (goals []goal) {
 	add(s.figure(crfsTCP, "client's peak memory"), figure{"pool + 64 MiB", client.DefaultPoolBytes>>20 + 64}, -1)
 	over(crfsMirrored, crfsUnmirrored, "large", 0.45)
 	add(s.figure(crfsMirrored, "failover"), figure{"10 s", 10}, -1)
+
+	for _, layout := range clusterLayouts {
+		for _, step := range []string{" write", " restart", " drain"} {
+			for _, size := range clusterSizes[1:] {
+				over(clusterName(size.servers), clusterName(1), layout.workload+step, size.aim)
+			}
+			over(crfsApart, crfsLone, layout.workload+step, 0.8)
+		}
+	}
+	for _, target := range []string{nameOnTmpfs, nameOnDisk} {
+		for _, workload := range []string{publishing, mapping} {
+			add(s.figure(target, workload+" stands for"), figure{"200 GB/s", 200}, 1)
+		}
+	}
 	return goals
 }
 

@@ -41,6 +41,8 @@ type libcJob struct {
 	apart        time.Duration
 }
 
+func (j libcJob) mebibytes() float64 { return float64(j.shareBytes) * float64(j.ranks) / (1 << 20) }
+
 func (s *suite) libcCommand(action string, j libcJob) []string {
 	return []string{
 		s.program("bench-libc"), action, j.pattern, j.dir,
@@ -60,8 +62,7 @@ func (s *suite) timeLibc(argv []string) (stall, end float64, err error) {
 func (s *suite) writeAndVerify(w way, j libcJob) ([]bench.Result, error) {
 	results, err := s.checked(w, j.pattern == "stdio", func() (bench.Result, error) {
 		stall, end, err := s.timeLibc(s.commandLine(w, s.libcCommand("write", j)...))
-		mebibytes := float64(j.shareBytes) * float64(j.ranks) / (1 << 20)
-		return bench.Result{Value: mebibytes / end, Unit: "MiB/s", StallSeconds: stall, DurableSeconds: end}, err
+		return bench.Result{Value: j.mebibytes() / end, Unit: "MiB/s", StallSeconds: stall, DurableSeconds: end}, err
 	})
 	if err == nil {
 		_, err = s.output("", s.libcCommand("verify", j)...)

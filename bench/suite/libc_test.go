@@ -34,7 +34,7 @@ func TestTheLibcProgramCatchesWrongFiles(t *testing.T) {
 			if err := os.WriteFile(path, data, 0o600); err != nil {
 				t.Fatal(err)
 			}
-			checks := [][]string{s.libcCommand("verify", job)}
+			checks := [][]string{s.libcCommand("verify", job), s.libcCommand("restart", job)}
 			for _, pattern := range loadPatterns {
 				if load := job; p == largeWrites {
 					load.pattern = pattern

@@ -1,98 +1,113 @@
 package main
 
 import (
-	"context"
-	"errors"
-	"io"
-	"net"
-	"sync/atomic"
-	"syscall"
-
-	"golang.org/x/sync/errgroup"
-	"golang.org/x/time/rate"
+	"fmt"
+	"os"
+	"regexp"
+	"strconv"
+	"strings"
 )
 
+// The suite, its mounts and S3 are on a bridge, with no limit.
 const (
-	relayBytes = 128 << 10
-	// The burst makes up for a sleep that ends late.
-	burstBytes = 8 * relayBytes
+	bridge        = "crfs-bench"
+	bridgeAddress = "198.18.0.1" // the range is reserved for benchmarks
+	bridgeNetwork = "198.18.0.0/16"
 )
 
-// link relays TCP on loopback at one rate each way, which all its connections
-// share. With it two cores can stand for a server that its network holds back.
+// link joins a network namespace to the bridge, at one rate each way. The kernel
+// limits all that a program there sends and receives, headers included, so two
+// cores can stand for servers that their network holds back. The zero value is
+// the suite's own loopback.
 type link struct {
-	listener net.Listener
-	up, down direction
-	cancel   context.CancelFunc
-	group    errgroup.Group
+	name    string // of the namespace, and of the bridge's end
+	address string
 }
 
-type direction struct {
-	limiter      *rate.Limiter
-	carriedBytes atomic.Int64
+// network runs lines of ip and tc, whose words hold no spaces.
+func (s *suite) network(format string, args ...any) error {
+	for line := range strings.Lines(strings.TrimSpace(fmt.Sprintf(format, args...))) {
+		if _, err := s.output("", strings.Fields(line)...); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
-func openLink(ctx context.Context, server string, bytesPerSecond rate.Limit) (*link, error) {
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
+// openBridge makes the bridge, unless the scope has it already.
+func (s *suite) openBridge() error {
+	if s.bridged {
+		return nil
+	}
+	if err := s.network("ip link add name %s type bridge", bridge); err != nil {
+		return err
+	}
+	s.bridged = true
+	s.cleanups = append(s.cleanups, func() error { s.bridged = false; return s.network("ip link delete %s", bridge) })
+	// With no address of its own, a bridge's would change as links come and go.
+	return s.network("ip address add %[2]s/16 dev %[1]s\nip link set %[1]s address 02:00:00:00:00:01 up", bridge, bridgeAddress)
+}
+
+// openLink makes one that lasts until the end of the scope. A rate of 0 gives loopback.
+func (s *suite) openLink(megabits int) (link, error) {
+	if megabits == 0 {
+		return link{}, nil
+	}
+	if err := s.openBridge(); err != nil {
+		return link{}, err
+	}
+	s.links++
+	l := link{name: fmt.Sprint("crfs-link", s.links), address: fmt.Sprintf("198.18.%d.%d", 1+s.links/256, s.links%256)}
+	if err := s.network("ip netns add %s", l.name); err != nil {
+		return l, err
+	}
+	s.cleanups = append(s.cleanups, func() error { return s.network("ip netns delete %s", l.name) })
+	return l, s.network(`
+		ip link add name %[1]s mtu 9000 master %[2]s up type veth peer name eth0 mtu 9000 netns %[1]s
+		ip -n %[1]s address add %[3]s/16 dev eth0
+		ip -n %[1]s link set eth0 up
+		tc qdisc add dev %[1]s root %[4]s
+		tc -n %[1]s qdisc add dev eth0 root %[4]s`,
+		l.name, bridge, l.address, fmt.Sprintf("tbf rate %dmbit burst 256k latency 200ms", megabits))
+}
+
+// command returns the command line that runs a program behind the link.
+func (l link) command(argv ...string) []string {
+	if l.name == "" {
+		return argv
+	}
+	return append([]string{"nsenter", "--net=/run/netns/" + l.name}, argv...)
+}
+
+// traffic is the bytes that some links have carried, as their servers see it.
+type traffic struct{ sent, received int64 }
+
+func trafficOf(links ...link) (total traffic, err error) {
+	devices, err := os.ReadFile("/proc/net/dev")
 	if err != nil {
-		return nil, err
+		return total, err
 	}
-	l := &link{listener: listener}
-	l.up.limiter, l.down.limiter = rate.NewLimiter(bytesPerSecond, burstBytes), rate.NewLimiter(bytesPerSecond, burstBytes)
-	ctx, l.cancel = context.WithCancel(ctx)
-	l.group.Go(func() error {
-		for {
-			client, err := listener.Accept()
-			if err != nil {
-				return unlessHungUp(err)
-			}
-			l.group.Go(func() error { return l.relay(ctx, client, server) })
+	for _, l := range links {
+		match := regexp.MustCompile(`\b` + l.name + `: *(\d+)(?: +\d+){7} +(\d+)`).FindSubmatch(devices)
+		if match == nil {
+			return total, fmt.Errorf("/proc/net/dev has no %s", l.name)
 		}
-	})
-	return l, nil
+		sent, _ := strconv.ParseInt(string(match[1]), 10, 64) // they are digits
+		received, _ := strconv.ParseInt(string(match[2]), 10, 64)
+		total = traffic{total.sent + sent, total.received + received}
+	}
+	return total, nil
 }
 
-func (l *link) close() error {
-	l.cancel()
-	return errors.Join(l.listener.Close(), l.group.Wait())
-}
-
-// relay ends both connections when either ends.
-func (l *link) relay(ctx context.Context, client net.Conn, address string) error {
-	server, err := net.Dial("tcp", address)
+// carried returns the traffic on some links while work runs.
+func carried(links []link, work func() error) (traffic, error) {
+	before, err := trafficOf(links...)
+	if err == nil {
+		err = work()
+	}
 	if err != nil {
-		return errors.Join(err, client.Close())
+		return traffic{}, err
 	}
-	ctx, hangUp := context.WithCancel(ctx)
-	defer hangUp()
-	l.group.Go(func() error { defer hangUp(); return unlessHungUp(l.up.carry(ctx, server, client)) })
-	l.group.Go(func() error { defer hangUp(); return unlessHungUp(l.down.carry(ctx, client, server)) })
-	<-ctx.Done()
-	return errors.Join(client.Close(), server.Close())
-}
-
-func (d *direction) carry(ctx context.Context, to, from net.Conn) error {
-	buffer := make([]byte, relayBytes)
-	for {
-		n, err := from.Read(buffer)
-		if err != nil {
-			return err
-		}
-		if err := d.limiter.WaitN(ctx, n); err != nil {
-			return err
-		}
-		d.carriedBytes.Add(int64(n))
-		if _, err := to.Write(buffer[:n]); err != nil {
-			return err
-		}
-	}
-}
-
-func unlessHungUp(err error) error {
-	for _, end := range []error{io.EOF, net.ErrClosed, context.Canceled, syscall.ECONNRESET, syscall.EPIPE} {
-		if errors.Is(err, end) {
-			return nil
-		}
-	}
-	return err
+	after, err := trafficOf(links...)
+	return traffic{after.sent - before.sent, after.received - before.received}, err
 }

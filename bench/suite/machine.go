@@ -35,8 +35,10 @@ func describeMachine() (string, error) {
 }
 
 // peakMiB returns the most memory that a process has had resident.
-func peakMiB(pid int) (float64, error) {
-	field, err := procField(fmt.Sprintf("/proc/%d/status", pid), "VmHWM")
+func peakMiB(pid int) (float64, error) { return statusMiB(pid, "VmHWM") }
+
+func statusMiB(pid int, name string) (float64, error) {
+	field, err := procField(fmt.Sprintf("/proc/%d/status", pid), name)
 	if err != nil {
 		return 0, err
 	}

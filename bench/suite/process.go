@@ -21,12 +21,21 @@ func (s *suite) program(name string) string { return filepath.Join(s.bin, name) 
 
 // start runs such a program, and waits until it is ready.
 func (s *suite) start(program string, args ...string) (*exec.Cmd, error) {
-	socket, err := net.ListenUnixgram("unixgram", &net.UnixAddr{Name: fmt.Sprintf("@crfs-bench-%d", time.Now().UnixNano())})
+	return s.startOn(link{}, program, args...)
+}
+
+func (s *suite) startOn(l link, program string, args ...string) (*exec.Cmd, error) {
+	dir, err := s.tempDir("ready") // an abstract name would not cross namespaces
+	if err != nil {
+		return nil, err
+	}
+	socket, err := net.ListenUnixgram("unixgram", &net.UnixAddr{Name: filepath.Join(dir, "socket")})
 	if err != nil {
 		return nil, err
 	}
 	defer func() { _ = socket.Close() }() // it was only read
-	cmd := exec.Command(s.program(program), args...)
+	argv := append(l.command(s.program(program)), args...)
+	cmd := exec.Command(argv[0], argv[1:]...)
 	cmd.Env, cmd.Stderr = append(os.Environ(), "NOTIFY_SOCKET="+socket.LocalAddr().String()), os.Stderr
 	if err := errors.Join(socket.SetReadDeadline(time.Now().Add(2*time.Minute)), cmd.Start()); err != nil {
 		return nil, err
@@ -49,10 +58,22 @@ func kill(cmd *exec.Cmd) error {
 
 // serve starts a crfsd on a new store in dir.
 func (s *suite) serve(dir string, storeBytes int64, url string) error {
+	store, err := s.newStore(dir, storeBytes)
+	if err == nil {
+		_, err = s.serveOn(link{}, store, url, "--no-root-squash")
+	}
+	return err
+}
+
+func (s *suite) newStore(dir string, storeBytes int64) (string, error) {
 	store := filepath.Join(dir, fmt.Sprint("store", len(s.cleanups)))
 	s.cleanups = append(s.cleanups, func() error { return os.RemoveAll(store) })
-	_, err := s.start("crfsd", "serve", "--log-level=warn", "--no-root-squash", "--store", store, "--size", s.storeSize(storeBytes), "--listen", url)
-	return err
+	_, err := s.output("", s.program("crfsd"), "format", "--store", store, "--size", s.storeSize(storeBytes))
+	return store, err
+}
+
+func (s *suite) serveOn(l link, store, url string, flags ...string) (*exec.Cmd, error) {
+	return s.startOn(l, "crfsd", append([]string{"serve", "--log-level=warn", "--store", store, "--listen", url}, flags...)...)
 }
 
 // storeSize shrinks a store half as much as its jobs, some of which have a least size.

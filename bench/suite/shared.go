@@ -11,9 +11,9 @@ import (
 )
 
 const (
-	sharedFileBytes    = 128 << 20 // twice the client's pool
-	linkBytesPerSecond = 50 << 20
-	manyReaders        = 8
+	sharedFileBytes = 128 << 20 // twice the client's pool
+	sharedMegabits  = 420       // 50 MiB/s
+	manyReaders     = 8
 	// Readers that start together would share their fetches by luck.
 	readersApart = 200 * time.Millisecond
 	sharedDir    = "step"
@@ -27,11 +27,15 @@ func sharedWorkload(pattern string, readers int) string {
 
 // sharedRestart times readers of one committed file, on one mount behind a slow link.
 func (s *suite) sharedRestart() error {
-	near, err := s.startOnDisk()
+	slow, err := s.serveLone(sharedMegabits, s.disk, 1<<30)
 	if err != nil {
 		return err
 	}
-	file := libcJob{pattern: largeWrites.name, dir: filepath.Join(near.Dir, sharedDir), ranks: 1, shareBytes: s.shrunk(sharedFileBytes, 4<<20)}
+	writer, _, err := s.mount(crfsLimited, slow.url)
+	if err != nil {
+		return err
+	}
+	file := libcJob{pattern: largeWrites.name, dir: filepath.Join(writer.Dir, sharedDir), ranks: 1, shareBytes: s.shrunk(sharedFileBytes, 4<<20)}
 	if err := os.Mkdir(file.dir, 0o755); err != nil {
 		return err
 	}
@@ -45,7 +49,7 @@ func (s *suite) sharedRestart() error {
 		for _, readers := range []int{1, manyReaders} {
 			load := libcJob{pattern: pattern, ranks: readers, shareBytes: file.shareBytes, apart: readersApart / time.Duration(s.Shrink)}
 			trials = append(trials, bench.Trial{Target: crfsLimited, Workload: sharedWorkload(pattern, readers), Run: func(int) (results []bench.Result, err error) {
-				err = s.scoped(func() (err error) { results, err = s.loadCold(load); return err })
+				err = s.scoped(func() (err error) { results, err = s.loadCold(slow, load); return err })
 				return results, err
 			}})
 		}
@@ -56,22 +60,18 @@ func (s *suite) sharedRestart() error {
 
 // loadCold makes a new mount, which can have nothing cached. The time is from
 // the first reader's open to the last one's close.
-func (s *suite) loadCold(load libcJob) ([]bench.Result, error) {
-	slow, err := openLink(s.ctx, tcpAddress, linkBytesPerSecond)
-	if err != nil {
-		return nil, err
-	}
-	s.cleanups = append(s.cleanups, slow.close)
-	far, _, err := s.mount(crfsLimited, "tcp://"+slow.listener.Addr().String())
+func (s *suite) loadCold(from server, load libcJob) ([]bench.Result, error) {
+	far, _, err := s.mount(crfsLimited, from.url)
 	if err != nil {
 		return nil, err
 	}
 	load.dir = filepath.Join(far.Dir, sharedDir)
-	_, seconds, err := s.timeLibc(s.libcCommand("load", load))
+	var seconds float64
+	moved, err := carried([]link{from.link}, func() (err error) { seconds, err = s.timerOf("load", load)(); return err })
 	if err != nil {
 		return nil, err
 	}
-	fetched := 100 * float64(slow.down.carriedBytes.Load()) / float64(load.shareBytes)
+	fetched := 100 * float64(moved.sent) / float64(load.shareBytes)
 	if fetched < 100 {
 		return nil, fmt.Errorf("only %.0f%% of the file crossed the link", fetched)
 	}

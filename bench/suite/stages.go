@@ -31,6 +31,10 @@ var stages = []stage{
 	{"files", func(s *suite) error { return s.onDisk("fsync", "storm") }},
 	{"scale", (*suite).scale},
 	{"mirror", (*suite).mirrored},
+	{"cluster", (*suite).scaleOut},
+	{"drain", (*suite).drainOut},
+	{"apart", (*suite).oneDataServer},
+	{"names", (*suite).nameServerLimits},
 }
 
 func stageNames() string {
@@ -59,6 +63,8 @@ type suite struct {
 	rounds           int
 	peers            []bench.Target
 	cleanups         []func() error
+	bridged          bool
+	links            int // made so far
 	report
 }
 

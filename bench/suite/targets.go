@@ -20,16 +20,15 @@ const (
 	crfsShm        = "crfs shm, tmpfs"
 	crfsShmRun     = "crfs run, shm, tmpfs"
 	crfsLimited    = "crfs tcp, limited link"
+	crfsApart      = "crfs tcp, tmpfs, one data server"
+	crfsLone       = "crfs tcp, tmpfs, lone"
 	crfsAPI        = "crfs Go API, shm, tmpfs"
 	crfsMirrored   = "crfs shm, tmpfs, mirrored"
 	crfsUnmirrored = "crfs shm, tmpfs, unmirrored"
 	unixSocket     = "Unix socket"
 )
 
-const (
-	tcpAddress = "127.0.0.1:2049"
-	tcpURL     = "tcp://" + tcpAddress
-)
+const tcpURL = "tcp://127.0.0.1:2049"
 
 func (s *suite) shmURL() string { return "shm://" + filepath.Join(s.tmpfs, "sock") }
 

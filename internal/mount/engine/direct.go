@@ -31,7 +31,7 @@ func (f *File) writeDirect(data []byte, offset int64) (err error) {
 		return err
 	}
 	n.unlocked(func() {
-		err = e.inParallel(data, func(piece []byte, at int) error {
+		err = f.inParallel(data, func(piece []byte, at int) error {
 			_, err := f.source.Write(vfs.NewBatch(piece, offset+int64(at)))
 			return err
 		})
@@ -60,7 +60,7 @@ func (f *File) readDirect(into []byte, offset int64) (int, error) {
 
 	var mu sync.Mutex
 	filled := len(into)
-	err = n.engine.inParallel(into, func(piece []byte, at int) error {
+	err = f.inParallel(into, func(piece []byte, at int) error {
 		got, err := f.source.Read(piece, offset+int64(at))
 		if got < len(piece) {
 			mu.Lock()
@@ -78,13 +78,13 @@ func (f *File) readDirect(into []byte, offset int64) (int, error) {
 
 // inParallel calls transfer for each chunk-sized piece of data, and stops at
 // the first error.
-func (e *Engine) inParallel(data []byte, transfer func(piece []byte, at int) error) error {
-	step := e.config.ChunkBytes
+func (f *File) inParallel(data []byte, transfer func(piece []byte, at int) error) error {
+	step := f.inode.engine.config.ChunkBytes
 	if len(data) <= step {
 		return transfer(data, 0)
 	}
 	group, failed := errgroup.WithContext(context.Background())
-	group.SetLimit(e.config.Workers)
+	group.SetLimit(f.workers())
 	for at := 0; at < len(data) && failed.Err() == nil; at += step {
 		group.Go(func() error { return transfer(data[at:min(at+step, len(data))], at) })
 	}

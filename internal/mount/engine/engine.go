@@ -42,13 +42,18 @@ import (
 	"github.com/crfs/crfs/internal/vfs/locks"
 )
 
-const pageBytes = 4096
+const (
+	pageBytes = 4096
+	// Each server that is in use adds a set of workers, up to this many. By then
+	// the pool, not the workers, limits what is in flight.
+	maxWorkerSets = 8
+)
 
 // Config sizes an engine.
 type Config struct {
 	PoolBytes  int // all the memory for file data
 	ChunkBytes int // the largest transfer
-	Workers    int // how many chunks travel at once
+	Workers    int // how many chunks travel at once, for each server
 	Logger     *slog.Logger
 }
 
@@ -86,6 +91,7 @@ type Engine struct {
 	lostWrites  *lostWriteTable
 	completions completionClock
 	deferrals   deferrals
+	workers     atomic.Int64
 	writers     atomic.Int64 // opens for writing
 	outbound    atomic.Int64 // chunks of the pool that are closed and have not landed
 	poolWaiters atomic.Int64 // callers that wait for the pool
@@ -145,9 +151,7 @@ func New(source vfs.FS, config Config) (*Engine, error) {
 		inodes:      map[vfs.Handle]*inode{},
 		streams:     map[*File]struct{}{},
 	}
-	for range config.Workers {
-		e.background.Go(e.work)
-	}
+	e.startWorkers(config.Workers)
 	e.background.Go(e.sweepWhileHeld)
 	return e, nil
 }

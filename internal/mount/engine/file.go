@@ -22,6 +22,7 @@ type File struct {
 	inode    *inode
 	source   vfs.File
 	deferrer vfs.Deferrer // the same
+	striped  vfs.Striped  // the same, or nil
 	who      vfs.Cred
 	access   vfs.Access
 
@@ -38,6 +39,19 @@ type File struct {
 	// Each open syncs its own writes, since a source may not tell a later open
 	// what it lost earlier.
 	writes, syncedWrites uint64
+}
+
+// servers returns how many the file's data is spread over, or 0 if it is not.
+func (f *File) servers() int {
+	if f.striped == nil {
+		return 0
+	}
+	return f.striped.Servers()
+}
+
+// workers returns how many of the file's chunks may travel at once.
+func (f *File) workers() int {
+	return f.inode.engine.config.Workers * min(max(f.servers(), 1), maxWorkerSets)
 }
 
 // Open opens a regular file. It sees all that any node has synced so far.
@@ -77,6 +91,7 @@ func (e *Engine) Create(who vfs.Cred, dir vfs.Handle, name string, perm uint32, 
 func (n *inode) addOpen(f *File, attr vfs.Attr, acquiredFirst bool) error {
 	e := n.engine
 	f.deferrer = deferrerOf(f.source)
+	f.striped, _ = f.source.(vfs.Striped)
 	n.mu.Lock()
 	n.forgetRemoteState()
 	if acquiredFirst && !n.touched {

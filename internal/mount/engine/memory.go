@@ -11,8 +11,9 @@ import (
 )
 
 // The pool is shared out so that it cannot seize up. Filling chunks may hold
-// half of it. Read-ahead may hold half, but takes only what is free and gives it
-// all up when anyone waits. Everything else is in flight and will come back.
+// half of it. Read-ahead may hold half, or more on a cluster while nobody writes,
+// but takes only what is free and gives it all up when anyone waits. Everything
+// else is in flight and will come back.
 const (
 	// A file starts with a small chunk and earns larger ones by filling them.
 	firstChunkBytes = 128 << 10

@@ -75,10 +75,11 @@ func (f *File) Lend(scratch []byte, offset int64) (*Loan, error) {
 	}
 	loan := spareLoans.Get().(*Loan)
 	loan.file = f
-	loan.blocks = f.advanceWindow(want, loan.blocks)
+	viewed := f.view(want)
+	loan.blocks = f.advanceWindow(viewed, loan.blocks)
 	n.mu.Unlock()
 
-	if loan.takeFromBlocks(want) {
+	if loan.takeFromBlocks(viewed) {
 		e.counters.aheadHitBytes.Add(uint64(loan.Bytes))
 	} else if err := loan.takeFromSource(scratch[:want.end-offset], offset, bufferedEnd); err != nil {
 		loan.Return()

@@ -4,6 +4,8 @@ import (
 	"math"
 	"slices"
 	"sync/atomic"
+
+	"github.com/crfs/crfs/internal/vfs"
 )
 
 const (
@@ -16,13 +18,16 @@ const (
 	reorderBytes = 4 << 20
 )
 
-// window is one open's read-ahead.
+// window is one open's read-ahead. Its offsets are those of its stride.
 type window struct {
-	blocks    []*block // contiguous, in order
-	next      int64    // where a sequential reader goes on
-	streak    int64    // bytes read sequentially
-	fileBytes int64    // the size at open
-	idle      int      // in sweeps
+	stride    vfs.Stride
+	strides   strideFinder
+	stream    vfs.Stream // of the blocks, if the file is spread over servers
+	blocks    []*block   // contiguous, in order
+	next      int64      // where a sequential reader goes on
+	streak    int64      // bytes read sequentially
+	fileBytes int64      // the size at open
+	idle      int        // in sweeps
 }
 
 // block is a stretch of a file that has been asked for ahead of time.
@@ -81,12 +86,15 @@ func (w *window) span() span {
 
 func (f *File) extendWindow() {
 	w, e := &f.window, f.inode.engine
-	largest := int64(e.maxBlockBytes())
-	fileBytes := min(max(w.fileBytes, f.inode.size), math.MaxInt64-largest)
-	goal := w.next + min(aheadPerStreak*w.streak, largest*int64(e.config.Workers), fileBytes-w.next)
+	largest, servers := int64(e.maxBlockBytes()), f.servers()
+	if servers == 0 && w.stride != (vfs.Stride{}) { // the server has restarted without its cluster
+		return
+	}
+	fileBytes := min(w.stride.Size(max(w.fileBytes, f.inode.size)), math.MaxInt64-largest)
+	goal := w.next + min(aheadPerStreak*w.streak, largest*int64(f.workers()), fileBytes-w.next)
 	blockBytes := floorPowerOfTwo(int(min(max(w.streak, minBlockBytes), largest)))
 	for start := max(w.next, w.span().end); start < goal; start += int64(blockBytes) {
-		buffer := e.aheadBuffer(f, blockBytes)
+		buffer := e.aheadBuffer(f, blockBytes, servers)
 		if buffer == nil {
 			return
 		}
@@ -95,17 +103,25 @@ func (f *File) extendWindow() {
 		if len(w.blocks) == 0 {
 			f.inode.streams++
 		}
+		if w.stream == nil && servers > 0 {
+			w.stream = f.striped.Stream(w.stride)
+		}
 		w.blocks = append(w.blocks, b)
 		f.calls++
-		go f.fetch(b)
+		go f.fetch(b, w.stream)
 	}
 }
 
 // aheadBuffer returns a buffer if one is free and within the open's fair share.
-func (e *Engine) aheadBuffer(f *File, sizeBytes int) []byte {
+func (e *Engine) aheadBuffer(f *File, sizeBytes, servers int) []byte {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	budget, held := e.config.PoolBytes/2, f.window.span()
+	if servers > 1 && e.writers.Load() == 0 {
+		// It takes a chunk or two for each server to keep them all busy. What is
+		// left lets each reader miss once.
+		budget = max(budget, e.config.PoolBytes-(len(e.streams)+1)*e.maxBlockBytes())
+	}
 	share := budget / max(len(e.streams), 1)
 	if e.aheadBytes+sizeBytes > budget || int(held.end-held.start) >= share || e.poolWaiters.Load() > 0 {
 		return nil
@@ -119,19 +135,28 @@ func (e *Engine) aheadBuffer(f *File, sizeBytes int) []byte {
 	return buffer
 }
 
-func (f *File) fetch(b *block) {
+// fetch takes no slot for a stream, since one slow server would come to hold them all.
+func (f *File) fetch(b *block, stream vfs.Stream) {
 	e := f.inode.engine
-	e.fetchSlots <- struct{}{}
+	if stream != nil {
+		e.fill(b, stream)
+	} else {
+		e.fetchSlots <- struct{}{}
+		e.fill(b, f.deferrer)
+		<-e.fetchSlots
+	}
+	close(b.fetched)
+	e.releaseBlock(b)
+	f.endCall()
+}
+
+func (e *Engine) fill(b *block, from vfs.Stream) {
 	if stillWanted := b.users.Load() > 1; stillWanted {
-		if got, err := f.deferrer.TryRead(b.buffer, b.start); err == nil {
+		if got, err := from.TryRead(b.buffer, b.start); err == nil {
 			b.data = b.buffer[:got]
 			e.counters.aheadBytes.Add(uint64(got))
 		}
 	}
-	<-e.fetchSlots
-	close(b.fetched)
-	e.releaseBlock(b)
-	f.endCall()
 }
 
 func (e *Engine) releaseBlock(b *block) {
@@ -154,6 +179,7 @@ func (f *File) dropBlocks(count int) {
 		e.releaseBlock(b)
 	}
 	if w.blocks = slices.Delete(w.blocks, 0, count); len(w.blocks) == 0 {
+		w.stream = nil
 		f.inode.streams--
 		e.mu.Lock()
 		defer e.mu.Unlock()

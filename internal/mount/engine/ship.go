@@ -37,6 +37,7 @@ func (n *inode) sendIfReady(c *chunk) {
 	if c.closed && n.deferral.reason != nil {
 		n.park(c)
 	} else if c.ready() {
+		n.engine.startWorkers(c.writer.workers())
 		n.engine.queue <- c
 	}
 }
@@ -54,6 +55,15 @@ func (n *inode) waitForWrites() {
 	}
 	for len(n.chunks) > 0 && n.chunks[0].sequence < issued {
 		n.changed.Wait()
+	}
+}
+
+// startWorkers sees to it that there are at least count.
+func (e *Engine) startWorkers(count int) {
+	for have := e.workers.Load(); have < int64(count); have = e.workers.Load() {
+		if e.workers.CompareAndSwap(have, have+1) {
+			e.background.Go(e.work)
+		}
 	}
 }
 

@@ -66,17 +66,59 @@ func (f *File) askNameServer(proc crfsproto.Proc, changes bool, args, results xd
 	})
 }
 
+var _ vfs.Striped = (*File)(nil)
+
+// Servers implements vfs.Striped. The count grows as transfers meet more of them.
+func (f *File) Servers() int {
+	if !f.large.Load() || !f.fs.inCluster() {
+		return 0
+	}
+	return f.fs.objects.Stats().Connections + 1
+}
+
+// Stream implements vfs.Striped.
+func (f *File) Stream(stride vfs.Stride) vfs.Stream {
+	return stream{f, objects.MapAhead(mappedFile{f, stride})}
+}
+
+type stream struct {
+	file   *File
+	mapped objects.File
+}
+
+func (s stream) TryRead(into []byte, offset int64) (int, error) {
+	if err := s.file.usable(); err != nil {
+		return 0, err
+	}
+	return s.file.fs.objects.ReadFile(context.Background(), s.mapped, into, offset)
+}
+
 // mappedFile is an objects.File.
-type mappedFile struct{ file *File }
+type mappedFile struct {
+	file   *File
+	stride vfs.Stride
+}
 
 func (m mappedFile) Map(offset int64, length int) (mapped crfsproto.Map, err error) {
-	args := crfsproto.Range{ID: m.file.id, Offset: offset, Length: length}
+	args := crfsproto.MapRange{ID: m.file.id, Stride: m.stride, Offset: offset, Length: length}
 	if err = m.file.askNameServer(crfsproto.ProcMap, false, &args, &mapped, crfsproto.MaxMapBytes); errors.Is(err, errLone) {
 		err = vfs.ErrLater // the next try uses READ
 	}
 	return mapped, err
 }
 
-func (m mappedFile) Read(into []byte, offset int64) (int, error) {
-	return m.file.readFromServer(into, offset)
+func (m mappedFile) Read(into []byte, offset int64) (total int, err error) {
+	for total < len(into) {
+		step := min(len(into)-total, m.file.fs.maxTransferBytes())
+		for _, r := range m.stride.Ranges(offset+int64(total), step) {
+			filled, err := m.file.readFromServer(into[total:][:r.Length], r.Offset)
+			if total, step = total+filled, step-filled; err != nil || filled < r.Length {
+				return total, err
+			}
+		}
+		if step > 0 { // no file is that long
+			break
+		}
+	}
+	return total, nil
 }

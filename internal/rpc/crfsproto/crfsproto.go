@@ -75,7 +75,7 @@ const (
 	ProcPlace         // None → Placing
 	ProcAddress       // Server → Address
 	ProcPublishObject // PublishObject → Attr
-	ProcMap           // Range → Map
+	ProcMap           // MapRange → Map
 )
 
 // Procedure returns the full name of p.

@@ -115,6 +115,7 @@ func (p *PublishObject) Code(c *xdr.Codec) {
 type Source struct {
 	Server vfs.ServerID
 	Right  Right
+	Skip   int // into what the right covers, once a reader has cut its map; it is not sent
 }
 
 func (s *Source) Code(c *xdr.Codec) {

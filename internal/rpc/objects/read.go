@@ -4,17 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"syscall"
-
-	"golang.org/x/sync/errgroup"
 
 	"github.com/crfs/crfs/internal/rpc/crfsproto"
 	"github.com/crfs/crfs/internal/vfs"
 )
-
-// fanOut is how many parts of one read are fetched at once.
-const fanOut = 8
 
 // File is a file at the name server.
 type File interface {
@@ -64,7 +60,7 @@ func (c *Client) readMapped(ctx context.Context, file File, parts []crfsproto.Pa
 	}
 	var mu sync.Mutex
 	filled := len(into) // less if the file is cut meanwhile
-	err := each(parts, func(part crfsproto.Part) error {
+	err := c.getEach(ctx, parts, into, offset, func(part crfsproto.Part) error {
 		if len(part.Sources) > 0 {
 			if !c.shunsAll(part.Sources) && c.getPart(ctx, part, into, offset) == nil {
 				return nil
@@ -101,54 +97,67 @@ func (c *Client) shunsAll(sources []crfsproto.Source) bool {
 
 // Get fills the ranges of parts within into, which stands for a file from offset on.
 func (c *Client) Get(ctx context.Context, parts []crfsproto.Part, into []byte, offset int64) error {
-	return each(parts, func(part crfsproto.Part) error { return c.getPart(ctx, part, into, offset) })
+	return c.getEach(ctx, parts, into, offset, func(part crfsproto.Part) error { return c.getPart(ctx, part, into, offset) })
 }
 
-func each(parts []crfsproto.Part, do func(crfsproto.Part) error) error {
-	if len(parts) == 1 {
-		return do(parts[0])
-	}
-	var group errgroup.Group
-	group.SetLimit(fanOut)
-	for _, part := range parts {
-		group.Go(func() error { return do(part) })
-	}
-	return group.Wait()
-}
-
-// scratch holds parts whose ranges lie apart in the file.
+// scratch holds bytes that arrive back to back, and lie apart in the file.
 var scratch = sync.Pool{New: func() any { return new([]byte) }}
 
-func (c *Client) getPart(ctx context.Context, part crfsproto.Part, into []byte, offset int64) (err error) {
-	var data []byte
-	if len(part.Ranges) == 1 {
-		data = into[part.Ranges[0].Offset-offset:][:part.Ranges[0].Length]
-	} else {
-		buffer, length := scratch.Get().(*[]byte), vfs.Part{Ranges: part.Ranges}.Length()
-		defer scratch.Put(buffer)
-		if cap(*buffer) < length {
-			*buffer = make([]byte, length)
-		}
-		data = (*buffer)[:length]
+func borrow(sizeBytes int) (data []byte, giveBack func()) {
+	buffer := scratch.Get().(*[]byte)
+	if cap(*buffer) < sizeBytes {
+		*buffer = make([]byte, sizeBytes)
 	}
-	for _, source := range part.Sources {
-		if err = c.Fetch(ctx, source, data); err == nil {
-			break
-		}
-	}
-	for i := 0; err == nil && len(part.Ranges) > 1 && i < len(part.Ranges); i++ {
-		r := part.Ranges[i]
+	return (*buffer)[:sizeBytes], func() { scratch.Put(buffer) }
+}
+
+// scatter copies a part from the start of data to its ranges, and returns the rest.
+func scatter(data []byte, part crfsproto.Part, into []byte, offset int64) []byte {
+	for _, r := range part.Ranges {
 		data = data[copy(into[r.Offset-offset:][:r.Length], data):]
+	}
+	return data
+}
+
+func (c *Client) getPart(ctx context.Context, part crfsproto.Part, into []byte, offset int64) error {
+	if len(part.Ranges) == 1 {
+		return c.FetchAny(ctx, part.Sources, into[part.Ranges[0].Offset-offset:][:part.Ranges[0].Length])
+	}
+	data, giveBack := borrow(lengthOf(part))
+	defer giveBack()
+	err := c.FetchAny(ctx, part.Sources, data)
+	if err == nil {
+		scatter(data, part, into, offset)
 	}
 	return err
 }
 
-// Fetch fills into with the bytes that a source's right covers.
-func (c *Client) Fetch(ctx context.Context, source crfsproto.Source, into []byte) error {
+// FetchAny tries the sources in order, those that have just failed last. It
+// reports damage only if every one is damaged.
+func (c *Client) FetchAny(ctx context.Context, sources []crfsproto.Source, into []byte) error {
+	var failure *FetchError
+	for len(sources) > 0 {
+		next := max(0, slices.IndexFunc(sources, func(s crfsproto.Source) bool { return !c.shunsAll([]crfsproto.Source{s}) }))
+		err := c.fetch(ctx, sources[next], into)
+		if err == nil {
+			return nil
+		}
+		if failure == nil || failure.Damaged() {
+			failure = &FetchError{vfs.Copy{Server: sources[next].Server, ID: sources[next].Right.ID}, err}
+		}
+		sources = slices.Concat(sources[:next], sources[next+1:])
+	}
+	if failure == nil {
+		return errors.New("no copy was named")
+	}
+	return failure
+}
+
+func (c *Client) fetch(ctx context.Context, source crfsproto.Source, into []byte) error {
 	err := c.transfer(ctx, source.Server, func(ctx context.Context, conn *Conn) error {
 		for done := 0; done < len(into); {
 			step := into[done:min(len(into), done+max(1, conn.conn.MaxPayloadBytes()))]
-			args := crfsproto.Read{Range: crfsproto.Range{ID: crfsproto.OpenID(source.Right.ID), Offset: int64(source.Right.Skip + done)}}
+			args := crfsproto.Read{Range: crfsproto.Range{ID: crfsproto.OpenID(source.Right.ID), Offset: int64(source.Right.Skip + source.Skip + done)}}
 			n, err := conn.data.Read(ctx, conn.with(source.Right), args, step)
 			if err != nil {
 				return classify(err)
@@ -159,11 +168,10 @@ func (c *Client) Fetch(ctx context.Context, source crfsproto.Source, into []byte
 		}
 		return nil
 	})
-	if err != nil {
-		return &FetchError{vfs.Copy{Server: source.Server, ID: source.Right.ID}, err}
+	if err == nil {
+		c.readBytes.Add(uint64(len(into)))
 	}
-	c.readBytes.Add(uint64(len(into)))
-	return nil
+	return err
 }
 
 // FetchError says why a copy could not be read.

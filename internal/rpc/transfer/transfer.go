@@ -148,18 +148,35 @@ func (c *Conn) Read(ctx context.Context, send Send, args crfsproto.Read, into []
 	return fetched + n, err
 }
 
+// ReadWith fills into by another procedure, whose results are those of READ.
+func (c *Conn) ReadWith(ctx context.Context, send Send, proc crfsproto.Proc, args xdr.Message, into []byte) error {
+	n, intact, err := c.readOnce(ctx, send, proc, args, into)
+	if err == nil && (!intact || n < len(into)) {
+		err = vfs.ErrChecksum
+	}
+	count(&c.counters.SentReadBytes, n, err)
+	return err
+}
+
+func (c *Conn) readOnce(ctx context.Context, send Send, proc crfsproto.Proc, args xdr.Message, into []byte) (n int, intact bool, err error) {
+	var data crfsproto.Data
+	call := crfsproto.Call{Proc: proc, Args: args, Results: &data, MaxResults: crfsproto.MaxDataBytes, Into: into}
+	if err := send(ctx, &call); err != nil {
+		return 0, false, err
+	}
+	if call.Filled != data.PayloadBytes || !data.Checks.Match(into[:call.Filled]) {
+		c.counters.BadChecksums.Add(1)
+		return 0, false, nil
+	}
+	return call.Filled, true, nil
+}
+
 func (c *Conn) readChunk(ctx context.Context, send Send, args *crfsproto.Read, into []byte) (int, error) {
 	for range transferTries {
-		var data crfsproto.Data
-		call := crfsproto.Call{Proc: crfsproto.ProcRead, Args: args, Results: &data, MaxResults: crfsproto.MaxDataBytes, Into: into}
-		if err := send(ctx, &call); err != nil {
-			return 0, err
-		}
-		if call.Filled == data.PayloadBytes && data.Checks.Match(into[:call.Filled]) {
-			return call.Filled, nil
+		if n, intact, err := c.readOnce(ctx, send, crfsproto.ProcRead, args, into); intact || err != nil {
+			return n, err
 		}
 		// The damage may be on the medium, where only the server can repair it.
-		c.counters.BadChecksums.Add(1)
 		args.Careful = true
 	}
 	return 0, fmt.Errorf("%d bytes at offset %d arrived damaged %d times: %w", len(into), args.Offset, transferTries, vfs.ErrChecksum)

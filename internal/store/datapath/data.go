@@ -80,11 +80,16 @@ func (call *Call) Read(args *crfsproto.Read) (xdr.Message, error) {
 			return data, nil
 		}
 	}
-	buffer, err := call.Buffer(args.Length)
+	return call.ReadStaged(args.Length, func(buffer []byte) (int, error) { return file.Read(buffer, args.Offset) })
+}
+
+// ReadStaged answers with what read puts into a staging buffer.
+func (call *Call) ReadStaged(sizeBytes int, read func(buffer []byte) (int, error)) (xdr.Message, error) {
+	buffer, err := call.Buffer(sizeBytes)
 	if err != nil {
 		return nil, err
 	}
-	n, err := file.Read(buffer, args.Offset)
+	n, err := read(buffer)
 	if err != nil {
 		return nil, err
 	}

@@ -71,7 +71,7 @@ func (call *call) pull(args *crfsproto.Pull) (xdr.Message, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := s.peers.Fetch(s.life, args.From, data); err != nil {
+	if err := s.peers.FetchAny(s.life, []crfsproto.Source{args.From}, data); err != nil {
 		return nil, err
 	}
 	file, offset, err := s.objects.find(args.ID, true)

@@ -21,6 +21,7 @@ var program = datapath.Program[*call]{
 	crfsproto.ProcAttach: {Run: datapath.Decoded((*call).attach)},
 
 	crfsproto.ProcRead:    {Rank: crfsproto.Client, Run: datapath.Decoded((*call).read)},
+	crfsproto.ProcGather:  {Rank: crfsproto.Client, Run: datapath.Decoded((*call).gather)},
 	crfsproto.ProcWrite:   {Rank: crfsproto.Client, Run: datapath.Decoded((*call).write)},
 	crfsproto.ProcLease:   {Rank: crfsproto.Client, Run: datapath.Decoded((*call).lease)},
 	crfsproto.ProcPublish: {Rank: crfsproto.Client, Run: datapath.Decoded((*call).publish)},
