@@ -88,7 +88,7 @@ func (call *crfsCall) mapRange(args *crfsproto.MapRange) (xdr.Message, error) {
 	if err != nil {
 		return nil, err
 	}
-	mapped, err := call.server.cluster.Map(file, args.Stride, args.Offset, args.Length)
+	mapped, err := call.server.cluster.Map(file, args.Offset, args.Length)
 	return &mapped, err
 }
 

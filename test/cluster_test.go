@@ -219,7 +219,7 @@ func TestAnAbsentDataServerHoldsUpOnlyTheReadersOfItsData(t *testing.T) {
 	}
 }
 
-// Ranks that read their own records are read ahead by stride, and from maps that are kept.
+// Read-ahead keeps maps, and gathers small parts.
 func TestStridedReadersOfAClusterSeeTheRightBytes(t *testing.T) {
 	t.Parallel()
 	cluster, random := serveCluster(t, rig.ServerOptions{Size: "16M"}, "64M", "64M"), testenv.Rand(t)

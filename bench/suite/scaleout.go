@@ -11,7 +11,7 @@ const (
 	// At this rate eight servers, and the job, leave most of two cores idle.
 	clusterMegabits = 250
 	// A job grows with its cluster, so that each takes about as long.
-	bytesPerServer = 96 << 20
+	bytesPerServer = 64 << 20
 	clusterRanks   = 8
 )
 

@@ -160,7 +160,7 @@ func (e *Engine) sweep() (held bool) {
 	}
 	for _, f := range streams {
 		f.inode.mu.Lock()
-		if f.window.idle++; f.window.idle > maxAgeSweeps {
+		if f.window.age(); f.window.idle > maxAgeSweeps {
 			f.dropWindow()
 		}
 		f.inode.mu.Unlock()

@@ -51,9 +51,8 @@ func (l *Loan) add(piece []byte) {
 }
 
 // Lend reads len(scratch) bytes, or fewer at the end of the file. It touches
-// scratch only if no buffer of the pool is that large, or the source defers the
-// read. The caller must return
-// the loan before it makes another call.
+// scratch only if the pool has no buffer for it, or the source defers the read.
+// The caller must return the loan before it makes another call.
 func (f *File) Lend(scratch []byte, offset int64) (*Loan, error) {
 	if offset < 0 {
 		return nil, syscall.EINVAL
@@ -75,11 +74,10 @@ func (f *File) Lend(scratch []byte, offset int64) (*Loan, error) {
 	}
 	loan := spareLoans.Get().(*Loan)
 	loan.file = f
-	viewed := f.view(want)
-	loan.blocks = f.advanceWindow(viewed, loan.blocks)
+	loan.blocks = f.advanceWindow(want, loan.blocks)
 	n.mu.Unlock()
 
-	if loan.takeFromBlocks(viewed) {
+	if loan.takeFromBlocks(want) {
 		e.counters.aheadHitBytes.Add(uint64(loan.Bytes))
 	} else if err := loan.takeFromSource(scratch[:want.end-offset], offset, bufferedEnd); err != nil {
 		loan.Return()
@@ -110,13 +108,13 @@ func (l *Loan) takeFromBlocks(want span) bool {
 }
 
 // takeFromSource counts what the source lacks before bufferedEnd as a hole.
-func (l *Loan) takeFromSource(scratch []byte, offset, bufferedEnd int64) (err error) {
+func (l *Loan) takeFromSource(scratch []byte, offset, bufferedEnd int64) error {
 	e, into := l.file.inode.engine, scratch
 	if len(into) <= e.config.ChunkBytes {
-		if l.buffer, err = e.buffer(len(into)); err != nil {
-			return err
+		// To wait for the pool would throw away what other readers have read ahead.
+		if l.buffer = e.pool.TryGet(len(into)); l.buffer != nil {
+			into = l.buffer
 		}
-		into = l.buffer
 	}
 	got, err := l.file.deferrer.TryRead(into, offset)
 	if errors.Is(err, vfs.ErrLater) {

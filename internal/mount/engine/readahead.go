@@ -5,6 +5,7 @@ import (
 	"slices"
 	"sync/atomic"
 
+	"github.com/crfs/crfs/internal/sys/chans"
 	"github.com/crfs/crfs/internal/vfs"
 )
 
@@ -13,15 +14,10 @@ const (
 	minBlockBytes  = 128 << 10
 	maxBlockBytes  = 1 << 20
 	aheadPerStreak = 4 // the window is this many times what has been read
-	// reorderBytes is how far out of order a sequential reader may be, as the
-	// kernel is when it reads ahead for a mapping.
-	reorderBytes = 4 << 20
 )
 
-// window is one open's read-ahead. Its offsets are those of its stride.
+// window is one open's read-ahead.
 type window struct {
-	stride    vfs.Stride
-	strides   strideFinder
 	stream    vfs.Stream // of the blocks, if the file is spread over servers
 	blocks    []*block   // contiguous, in order
 	next      int64      // where a sequential reader goes on
@@ -46,13 +42,17 @@ func (e *Engine) maxBlockBytes() int { return min(maxBlockBytes, e.config.ChunkB
 // and asks for more if reading is sequential.
 func (f *File) advanceWindow(want span, found []*block) []*block {
 	w := &f.window
-	held := w.span()
+	// How far out of order a sequential reader may be. The kernel is, when it reads
+	// ahead for a mapping, and so are ranks that share a file's pages.
+	held, reorderBytes := w.span(), int64(max(4<<20, f.inode.engine.config.PoolBytes/4))
 	switch {
 	case want.start == w.next || held.overlaps(want):
 		w.streak += want.end - want.start
 		w.next = max(w.next, want.end)
 	case !held.empty() && want.end <= held.start && want.end+reorderBytes >= held.start:
 		return found
+	case !held.empty() && want.start >= held.end && want.start-held.end < min(reorderBytes, w.streak):
+		w.next = max(w.next, held.end) // it has run ahead of the others
 	default:
 		f.dropWindow()
 		w.streak, w.next = 0, want.end
@@ -77,6 +77,13 @@ func (f *File) advanceWindow(want span, found []*block) []*block {
 	return found
 }
 
+// age does not count the time for which the reader may be waiting for a slow source.
+func (w *window) age() {
+	if len(w.blocks) > 0 && !slices.ContainsFunc(w.blocks, func(b *block) bool { return !chans.Closed(b.fetched) }) {
+		w.idle++
+	}
+}
+
 func (w *window) span() span {
 	if len(w.blocks) == 0 {
 		return span{}
@@ -87,10 +94,7 @@ func (w *window) span() span {
 func (f *File) extendWindow() {
 	w, e := &f.window, f.inode.engine
 	largest, servers := int64(e.maxBlockBytes()), f.servers()
-	if servers == 0 && w.stride != (vfs.Stride{}) { // the server has restarted without its cluster
-		return
-	}
-	fileBytes := min(w.stride.Size(max(w.fileBytes, f.inode.size)), math.MaxInt64-largest)
+	fileBytes := min(max(w.fileBytes, f.inode.size), math.MaxInt64-largest)
 	goal := w.next + min(aheadPerStreak*w.streak, largest*int64(f.workers()), fileBytes-w.next)
 	blockBytes := floorPowerOfTwo(int(min(max(w.streak, minBlockBytes), largest)))
 	for start := max(w.next, w.span().end); start < goal; start += int64(blockBytes) {
@@ -104,7 +108,7 @@ func (f *File) extendWindow() {
 			f.inode.streams++
 		}
 		if w.stream == nil && servers > 0 {
-			w.stream = f.striped.Stream(w.stride)
+			w.stream = f.striped.Stream()
 		}
 		w.blocks = append(w.blocks, b)
 		f.calls++
@@ -118,9 +122,7 @@ func (e *Engine) aheadBuffer(f *File, sizeBytes, servers int) []byte {
 	defer e.mu.Unlock()
 	budget, held := e.config.PoolBytes/2, f.window.span()
 	if servers > 1 && e.writers.Load() == 0 {
-		// It takes a chunk or two for each server to keep them all busy. What is
-		// left lets each reader miss once.
-		budget = max(budget, e.config.PoolBytes-(len(e.streams)+1)*e.maxBlockBytes())
+		budget = e.config.PoolBytes / 8 * 7 // it takes a chunk or two for each server to keep them all busy
 	}
 	share := budget / max(len(e.streams), 1)
 	if e.aheadBytes+sizeBytes > budget || int(held.end-held.start) >= share || e.poolWaiters.Load() > 0 {

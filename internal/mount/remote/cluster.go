@@ -3,6 +3,7 @@ package remote
 import (
 	"context"
 	"errors"
+	"slices"
 
 	"github.com/crfs/crfs/internal/rpc/crfsproto"
 	"github.com/crfs/crfs/internal/rpc/objects"
@@ -77,9 +78,7 @@ func (f *File) Servers() int {
 }
 
 // Stream implements vfs.Striped.
-func (f *File) Stream(stride vfs.Stride) vfs.Stream {
-	return stream{f, objects.MapAhead(mappedFile{f, stride})}
-}
+func (f *File) Stream() vfs.Stream { return stream{f, objects.MapAhead(mappedFile{f})} }
 
 type stream struct {
 	file   *File
@@ -94,13 +93,10 @@ func (s stream) TryRead(into []byte, offset int64) (int, error) {
 }
 
 // mappedFile is an objects.File.
-type mappedFile struct {
-	file   *File
-	stride vfs.Stride
-}
+type mappedFile struct{ file *File }
 
 func (m mappedFile) Map(offset int64, length int) (mapped crfsproto.Map, err error) {
-	args := crfsproto.MapRange{ID: m.file.id, Stride: m.stride, Offset: offset, Length: length}
+	args := crfsproto.MapRange{ID: m.file.id, Offset: offset, Length: length}
 	if err = m.file.askNameServer(crfsproto.ProcMap, false, &args, &mapped, crfsproto.MaxMapBytes); errors.Is(err, errLone) {
 		err = vfs.ErrLater // the next try uses READ
 	}
@@ -108,16 +104,10 @@ func (m mappedFile) Map(offset int64, length int) (mapped crfsproto.Map, err err
 }
 
 func (m mappedFile) Read(into []byte, offset int64) (total int, err error) {
-	for total < len(into) {
-		step := min(len(into)-total, m.file.fs.maxTransferBytes())
-		for _, r := range m.stride.Ranges(offset+int64(total), step) {
-			filled, err := m.file.readFromServer(into[total:][:r.Length], r.Offset)
-			if total, step = total+filled, step-filled; err != nil || filled < r.Length {
-				return total, err
-			}
-		}
-		if step > 0 { // no file is that long
-			break
+	for step := range slices.Chunk(into, m.file.fs.maxTransferBytes()) {
+		filled, err := m.file.readFromServer(step, offset+int64(total))
+		if total += filled; err != nil || filled < len(step) {
+			return total, err
 		}
 	}
 	return total, nil

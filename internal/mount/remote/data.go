@@ -111,7 +111,7 @@ func (f *File) read(waits bool, into []byte, offset int64) (total int, err error
 		step, at, filled := into[total:min(len(into), total+f.fs.maxTransferBytes())], offset+int64(total), 0
 		err = f.transfer(waits, func() (err error) {
 			if f.fs.inCluster() && (f.large.Load() || at >= vfs.SmallFileBytes) {
-				filled, err = f.fs.objects.ReadFile(context.Background(), mappedFile{file: f}, step, at)
+				filled, err = f.fs.objects.ReadFile(context.Background(), mappedFile{f}, step, at)
 			} else {
 				filled, err = f.readFromServer(step, at)
 			}

@@ -136,6 +136,20 @@ type Map struct {
 	End, SizeBytes int64
 }
 
+// MaxMapLength is the most bytes that one MAP describes.
+const MaxMapLength = 32 << 20
+
+// MapRange asks where some bytes of an open file are. Unlike a Range it may be longer than a batch.
+type MapRange Range
+
+func (r *MapRange) Code(c *xdr.Codec) {
+	xdr.Hyper(c, &r.ID)
+	c.Int64(&r.Offset)
+	if xdr.Word(c, &r.Length); c.Decoding() && r.Length > MaxMapLength {
+		c.Fail("a map is too long")
+	}
+}
+
 // MaxMapBytes bounds the encoding of a Map.
 const MaxMapBytes = 20 + MaxMapRanges*(20+2*(4+rightBytes))
 

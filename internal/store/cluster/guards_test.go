@@ -67,7 +67,7 @@ func (w *world) grant(session uint64) crfsproto.Right {
 
 // source returns the right to read bytes 100 to 300 of a file that put has made.
 func (w *world) source(name string) crfsproto.Source {
-	m, err := w.name.cluster.Map(w.file(name), vfs.Stride{}, large+100, 200)
+	m, err := w.name.cluster.Map(w.file(name), large+100, 200)
 	ok(w.t, err)
 	return m.Parts[0].Sources[0]
 }

@@ -249,7 +249,7 @@ func (call *call) mapPiece(args *crfsproto.Range) (xdr.Message, error) {
 	if err != nil {
 		return nil, err
 	}
-	mapped, err := c.Map(file, vfs.Stride{}, args.Offset, args.Length)
+	mapped, err := c.Map(file, args.Offset, args.Length)
 	return &mapped, err
 }
 

@@ -108,6 +108,12 @@ func (c *Cluster) EndSession(session uint64) {
 	}
 }
 
+// Map says where some of a file's bytes are, with the rights to read them.
+func (c *Cluster) Map(file persist.File, offset int64, length int) (crfsproto.Map, error) {
+	mapping, err := file.Map(offset, length, crfsproto.MaxMapRanges)
+	return crfsproto.Map{Parts: c.sourced(mapping.Parts), End: mapping.End, SizeBytes: mapping.SizeBytes}, err
+}
+
 // sourced leaves out the copies on servers that are not up.
 func (c *Cluster) sourced(parts []vfs.Part) []crfsproto.Part {
 	sourced := make([]crfsproto.Part, len(parts))

@@ -354,7 +354,7 @@ type mapped struct {
 }
 
 func (m mapped) Map(offset int64, length int) (crfsproto.Map, error) {
-	return m.cluster.Map(m.File, vfs.Stride{}, offset, length)
+	return m.cluster.Map(m.File, offset, length)
 }
 
 func (w *world) read(file persist.File, into []byte, offset int64) (int, error) {
