@@ -12,7 +12,7 @@ BIN ?= bin
 CFLAGS ?= -O2 -g
 C_RULES = -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -Wconversion -Wshadow -Werror
 
-.PHONY: build library mount test test-cluster test-compat test-race test-torch test-vm lint bench bench-store dist clean
+.PHONY: build library mount test test-cluster test-compat test-locks test-race test-soaks test-torch test-vm lint bench bench-store dist clean
 
 # Without a C compiler there is no library, and "crfs run" says so.
 build: $(if $(shell command -v $(CC)),library)
@@ -59,6 +59,11 @@ test-race:
 test-locks:
 	CRFS_LOCKED_UPDATES=1000000 go test -count=1 -vet=off -timeout 4h -v -run TestNoUpdateUnderALockIsLost ./test
 
+# The long runs of the cluster's crash simulation and soaks.
+test-soaks:
+	CRFS_CLUSTER_STATES=100000 go test -count=1 -vet=off -timeout 1h -v -run TestPowerCutsToAnySubset ./internal/store/cluster
+	CRFS_CLUSTER_KILLS=200 CRFS_NODE_LOSSES=100 go test -count=1 -vet=off -timeout 1h -v -run 'TestSoakOfACluster|TestSoakOfLazy' ./test
+
 # PyTorch is too large for CI.
 test-torch: TORCH = $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/crfs-ci/torch
 test-torch:
@@ -71,7 +76,7 @@ test-vm:
 # The linter's cache, and under -trimpath Go's cache of cgo output, hold absolute
 # paths but are keyed by content, so another checkout's entries name files that
 # may be gone. The compiler ignores -D in a module, but it enters the key.
-lint: C_FILES = $(wildcard cmd/libcrfs/*.c test/testdata/*.c)
+lint: C_FILES = $(wildcard cmd/libcrfs/*.c test/testdata/*.c bench/libc/*.c)
 lint: CHECKOUT = $(firstword $(shell pwd -P | cksum))
 lint:
 	@unformatted=$$(gofmt -l .); [ -z "$$unformatted" ] || { echo "run gofmt on: $$unformatted"; exit 1; }

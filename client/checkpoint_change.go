@@ -48,16 +48,18 @@ func (c *Client) Restore(ctx context.Context, checkpoint, dest string) error {
 //	PruneDrain     bool   // a checkpoint that Keep removes loses its drained copy too
 //	CommitOn       string // commit a directory when a file in it is renamed to this name
 //	CommitOnRename string // commit a directory when it is renamed to match this pattern
+//	Copies         int    // of all beneath the parent; 0 is as many as above it
+//	LazyCopies     bool   // a write waits only for the first copy
 type Policy = vfs.Policy
 
 // Policy returns the policy of parent.
 func (c *Client) Policy(ctx context.Context, parent string) (Policy, error) {
-	reply, err := c.catalog().Call(ctx, parent, "", vfs.CheckpointRequest{Op: vfs.OpGetPolicy})
+	reply, err := c.catalog().Policy(ctx, parent)
 	return reply.Policy, pathError("policy", parent, err)
 }
 
 // SetPolicy replaces the policy of parent.
 func (c *Client) SetPolicy(ctx context.Context, parent string, policy Policy) error {
-	_, err := c.catalog().Call(ctx, parent, "", vfs.CheckpointRequest{Op: vfs.OpSetPolicy, Policy: policy})
+	_, err := c.catalog().SetPolicy(ctx, parent, policy)
 	return pathError("setpolicy", parent, err)
 }

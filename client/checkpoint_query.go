@@ -31,13 +31,17 @@ type Checkpoint struct {
 	Files, Bytes int64
 	DrainedBytes int64
 	Copy         string // where its files lie in the drain
-	Problem      string // why it is damaged, not draining or not committed
+	Problem      string // why it is damaged, not draining or not committed, or lacks copies
+	// Copies is the fewest that any of its data has within reach. It is Protected once that is WantedCopies, or it has drained.
+	Copies, WantedCopies int
+	Protected            bool
 }
 
 func checkpointAt(path string, cp vfs.Checkpoint) Checkpoint {
 	return Checkpoint{
 		Path: path, State: cp.State, Time: time.Unix(0, int64(cp.Time)),
 		Files: cp.Files, Bytes: cp.Bytes, DrainedBytes: min(cp.DrainedBytes, cp.Bytes), Copy: cp.Copy, Problem: cp.Problem,
+		Copies: cp.Copies, WantedCopies: cp.WantedCopies, Protected: cp.Protected,
 	}
 }
 
@@ -85,7 +89,7 @@ type LatestOptions struct {
 // no Files or Bytes.
 type LatestResult struct {
 	Path     string            // of the checkpoint to restart from; empty after an error
-	Skipped  []Checkpoint      // newer ones that are damaged, newest first
+	Skipped  []Checkpoint      // newer ones that are damaged or cannot be read, newest first
 	SetAside map[string]string // new paths by old
 	InUse    []Checkpoint      // not set aside, with why as their Problem
 }
@@ -101,7 +105,7 @@ func (c *Client) FindLatest(ctx context.Context, parent string, options LatestOp
 	} else {
 		choice, err = c.catalog().Latest(ctx, parent, options.Verify)
 	}
-	result := LatestResult{Skipped: checkpointsIn(parent, choice.Damaged), SetAside: map[string]string{}, InUse: checkpointsIn(parent, choice.InUse)}
+	result := LatestResult{Skipped: checkpointsIn(parent, choice.Skipped), SetAside: map[string]string{}, InUse: checkpointsIn(parent, choice.InUse)}
 	for _, move := range moves {
 		result.SetAside[catalog.Join(parent, move.From)] = catalog.Join(parent, move.To)
 	}
@@ -145,5 +149,11 @@ func (c *Client) verify(ctx context.Context, dir string, manifest bool) ([]Check
 // ctx bounds the wait for a drain that fails; StatCheckpoint says why it does.
 func (c *Client) WaitDrained(ctx context.Context, dir string) error {
 	_, err := c.catalog().Wait(ctx, dir)
+	return pathError("wait", dir, err)
+}
+
+// WaitProtected returns once a checkpoint has all its copies, or has drained.
+func (c *Client) WaitProtected(ctx context.Context, dir string) error {
+	_, err := c.catalog().WaitProtected(ctx, dir)
 	return pathError("wait", dir, err)
 }

@@ -71,6 +71,9 @@ type Options struct {
 	Timeout time.Duration
 	// Key is the secret of an export that demands one.
 	Key []byte
+	// Local is the URL of the data server on this node, or several with commas
+	// between. It gets the first copy of what is written, while it has room.
+	Local string
 	// Path forces one way of moving data over RDMA or shared memory, to measure
 	// or diagnose it: "inline", "fast", "chunk", "long" or "direct".
 	Path string

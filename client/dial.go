@@ -52,6 +52,8 @@ func dialSource(ctx context.Context, servers []link.URL, options remote.Options)
 		return crfsd, err
 	case len(options.Key) > 0:
 		return nil, fmt.Errorf("%w, so it cannot prove the key: check the address, or leave the key out", err)
+	case len(options.Local) > 0:
+		return nil, fmt.Errorf("%w, so it has no data servers: leave the local one out", err)
 	case options.Placement == transfer.Direct || options.Flush != transfer.BestFlush:
 		return nil, fmt.Errorf("%w, which direct placement needs: do not force the path or the flush", err)
 	}
@@ -65,6 +67,12 @@ func (o Options) remoteOptions() (remote.Options, error) {
 		Link:  link.Options{Timeout: cmp.Or(o.Timeout, DefaultTimeout), Logger: cmp.Or(o.Logger, slog.Default())},
 		Key:   o.Key,
 		Flush: transfer.FlushMode(o.Flush),
+	}
+	if o.Local != "" {
+		if _, err := link.ParseList(o.Local); err != nil {
+			return options, err
+		}
+		options.Local = strings.Split(o.Local, ",")
 	}
 	flushModes := []transfer.FlushMode{transfer.BestFlush, transfer.NativeFlush, transfer.ReadAfterWrite, transfer.FlushByRequest}
 	switch {

@@ -18,3 +18,4 @@ contents:
   - {src: /usr/bin/crfs, dst: /sbin/mount.crfs, type: symlink}
   - {src: packaging/crfsd.toml, dst: /etc/crfs/crfsd.toml, type: config|noreplace}
   - {src: packaging/data.toml, dst: /etc/crfs/data.toml, type: config|noreplace}
+  - {src: packaging/lend.toml, dst: /etc/crfs/lend.toml, type: config|noreplace}

@@ -80,6 +80,7 @@ func (st *state) link(parent *inode, name string, cookie int64, child *inode) er
 	}
 	st.edit(child)
 	st.metadataBytes += parent.addEntry(name, cookie, child)
+	st.protect(child, parent)
 	return nil
 }
 
@@ -163,7 +164,7 @@ func (st *state) punch(n *inode, first, end int64) {
 // count adds an extent to every total, or with a sign of -1 takes it away.
 func (st *state) count(n *inode, e extent, sign int64) {
 	n.usedBytes += sign * int64(e.length)
-	n.export.usedBytes += sign * int64(e.length)
+	n.charge(sign * int64(e.length))
 	st.countSpace(e, sign, n.flags&flagCloned != 0)
 }
 

@@ -18,7 +18,7 @@ func (b *bench) asDataServer() *bench {
 }
 
 func objectOn(server vfs.ServerID, id vfs.ObjectID) Object {
-	return Object{Copies: []vfs.Copy{{Server: server, ID: id}}, Claim: func() error { return nil }}
+	return Object{Copies: []vfs.Copy{{Server: server, ID: id}}, Claim: func(vfs.Protection) error { return nil }}
 }
 
 func TestRepairDeletesADataServersDamagedObjectInPlace(t *testing.T) {

@@ -38,7 +38,8 @@ func (e Export) Clone(who vfs.Cred, from, toDir vfs.Handle, name string, sealed 
 			t.claim.end()
 		}
 		err = t.prepare(func(w *walk) error {
-			if r = newPendingClone(o, &t.zones); sealed {
+			r = newPendingClone(o, &t.zones)
+			if r.spread = t.cluster != nil; sealed {
 				r.members = newMembers()
 			}
 			return t.buildClone(w, who, source, r)
@@ -46,7 +47,7 @@ func (e Export) Clone(who vfs.Cred, from, toDir vfs.Handle, name string, sealed 
 		if err != nil {
 			return nil, err
 		}
-		if err := t.mayAdopt(r, e.export); err != nil {
+		if err := t.mayAdopt(r, parent); err != nil {
 			return nil, err
 		}
 		o = r.op
@@ -86,7 +87,7 @@ func (s *Store) buildClone(w *walk, who vfs.Cred, source *inode, r *pendingClone
 	return s.numberAhead(w, r)
 }
 
-func (t *txn) mayAdopt(r *pendingClone, into *export) error {
+func (t *txn) mayAdopt(r *pendingClone, into *inode) error {
 	if r.first == 0 {
 		if err := t.mayNumber(r.count); err != nil {
 			return err

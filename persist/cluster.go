@@ -13,9 +13,10 @@ import (
 // Cluster is the data servers behind a store. Its methods run within the store's
 // calls, outside its lock.
 type Cluster interface {
-	// Put stores a batch on a data server, and calls publish with where it is. It
-	// may choose this store, and call keep instead. With no room it gives ENOSPC.
-	Put(batch vfs.Batch, keep func() error, publish func(Object) error) error
+	// Put stores the copies of a batch that a write awaits, or as many as it can, and
+	// calls publish with where they are. It may choose this store, and call keep
+	// instead. With no room it gives ENOSPC.
+	Put(batch vfs.Batch, p vfs.Protection, keep func() error, publish func(Object) error) error
 	// Get fills the ranges of parts within into, which stands for a file from offset on.
 	Get(parts []vfs.Part, into []byte, offset int64) error
 	// Absent returns vfs.ErrAway if a data server that may have room does not answer.
@@ -27,7 +28,7 @@ type Object struct {
 	Copies []vfs.Copy
 	// Claim runs under the store's lock, as the last check before the object is
 	// published. Once it has succeeded, nobody else may take the copies for garbage.
-	Claim func() error
+	Claim func(wanted vfs.Protection) error
 }
 
 // Publish is Write for bytes that are in an object, back to back. A run may be of any length.
@@ -55,27 +56,29 @@ func (e Export) publishObject(runs []vfs.Run, object Object, record recorder) (r
 }
 
 // spreads reports whether the cluster decides where a write goes.
-func (s *Store) spreads(runs []vfs.Run) bool { return s.cluster != nil && !vfs.Small(runs) }
+func (s *Store) spreads(runs []vfs.Run, p vfs.Protection) bool {
+	return s.cluster != nil && (!vfs.Small(runs) || p.Awaited() > s.OwnCopies())
+}
 
 // keeps reports whether a write is for this store itself, while it has room.
-func (e Export) keeps(runs []vfs.Run) bool {
-	return !e.store.spreads(runs) || e.request.Keep && e.store.keepsData
+func (e Export) keeps(runs []vfs.Run, p vfs.Protection) bool {
+	return !e.store.spreads(runs, p) || e.request.Keep && e.store.keepsData && p.Copies == 1
 }
 
 // spread writes a batch wherever the cluster has room.
-func (e Export) spread(batch vfs.Batch, record recorder) (res result, err error) {
+func (e Export) spread(batch vfs.Batch, p vfs.Protection, record recorder) (res result, err error) {
 	s := e.store
 	keep := func() (err error) {
 		res, err = e.writeHere(batch, record)
 		return err
 	}
-	if e.keeps(batch.Runs) {
+	if e.keeps(batch.Runs, p) {
 		if err := keep(); !errors.Is(err, errFull) {
 			return res, err
 		}
 	}
 	published := false
-	err = s.cluster.Put(batch, keep, func(object Object) (err error) {
+	err = s.cluster.Put(batch, p, keep, func(object Object) (err error) {
 		res, err = e.publishObject(vfs.Join(batch.Runs), object, record)
 		published = !errors.Is(err, errUnclaimed)
 		return err
@@ -96,7 +99,7 @@ func (t *txn) mapObject(n *inode, w written) error {
 	if slices.ContainsFunc(w.object.Copies, func(c vfs.Copy) bool { return c.ID == 0 || t.objects[c.ID] != nil }) {
 		return fmt.Errorf("object %d is published already: %w", id, syscall.EEXIST)
 	}
-	if err := w.object.Claim(); err != nil {
+	if err := w.object.Claim(n.wanted()); err != nil {
 		return fmt.Errorf("%w: %w", errUnclaimed, err)
 	}
 	o := op{kind: opMap, ino: n.ino}

@@ -165,12 +165,13 @@ func (e Export) Recall(h vfs.Handle) error {
 
 // recallStep is an evicted file as it stood before some of its data was fetched.
 type recallStep struct {
-	inode     *inode
-	version   uint64
-	size      int64
-	origin    []byte
-	offset    int64
-	usedBytes int64 // falls if it is evicted again
+	inode      *inode
+	version    uint64
+	size       int64
+	origin     []byte
+	offset     int64
+	usedBytes  int64 // falls if it is evicted again
+	protection vfs.Protection
 }
 
 func (last *recallStep) continues(step *recallStep) bool {
@@ -183,7 +184,7 @@ func (e Export) planRecall(h vfs.Handle) (*recallStep, error) {
 		return nil, err
 	}
 	end, _ := n.extents.Floor(math.MaxInt64)
-	return &recallStep{n, n.version, n.size, n.origin(), min(end.Key+int64(end.Value.length), n.size), n.usedBytes}, nil
+	return &recallStep{n, n.version, n.size, n.origin(), min(end.Key+int64(end.Value.length), n.size), n.usedBytes, n.wanted()}, nil
 }
 
 // writeRecalled writes fetched data, less its runs of zeros, and ends the eviction if
@@ -196,7 +197,7 @@ func (e Export) writeRecalled(step *recallStep, data []byte) error {
 			batch.Runs, batch.Data = append(batch.Runs, run), append(batch.Data, bytes...)
 		}
 	}
-	_, err := e.write(batch, func(t *txn, w written) (*inode, error) {
+	_, err := e.write(batch, step.protection, func(t *txn, w written) (*inode, error) {
 		n := step.inode
 		if n.dropped || !n.isEvicted() || n.version != step.version || n.usedBytes != step.usedBytes {
 			return nil, ErrChanged

@@ -70,10 +70,6 @@ func (e Export) In(r Request) Export {
 	return e
 }
 
-// SetQuota bounds, until the store is closed, the bytes that the export's files
-// hold. A clone counts in full. Zero lifts the bound.
-func (e Export) SetQuota(bytes int64) { e.store.locked(func() { e.export.quotaBytes = bytes }) }
-
 // A handle holds no address, so it stays valid wherever the data moves.
 //
 //	0            4        8       16           20
@@ -193,7 +189,7 @@ func (e Export) StatFS(vfs.Cred) (vfs.Usage, error) {
 		_, ownFree := s.ownCapacity()
 		freeFiles := max(0, min(s.budget-s.metadataBytes, ownFree/2)) / (inodeCost + nameCost)
 		if quota := e.export.quotaBytes; quota > 0 {
-			total, free = min(total, quota), max(0, min(free, quota-e.export.usedBytes))
+			total, free = min(total, quota), min(free, e.export.quotaLeft())
 		}
 		return vfs.Usage{
 			TotalBytes: uint64(total), FreeBytes: uint64(free),

@@ -117,7 +117,7 @@ func (t *txn) mayAllocate(n *inode, action uint32, first, end int64) error {
 		case holeBytes > freeBytes:
 			return t.full()
 		}
-		if err := n.export.mayGrow(holeBytes); err != nil {
+		if err := n.mayGrow(holeBytes); err != nil {
 			return err
 		}
 	}

@@ -56,7 +56,7 @@ func (t hookTier) Full(short Shortage) bool {
 
 func (hookTier) ReadCopy(vfs.Handle, []byte, int64) bool { return false }
 
-func (t hookTier) Damaged(h vfs.Handle) {
+func (t hookTier) Damaged(h vfs.Handle, _ int64) {
 	if t.hooks.Damaged != nil {
 		e, _ := t.store.ExportOf(h) // the store made the handle, and drops no export
 		t.hooks.Damaged(e, h)

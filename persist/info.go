@@ -77,6 +77,7 @@ type Stats struct {
 	JournalStalls  uint64 `json:"journal_stalls_total" help:"Times that a change waited for a metadata snapshot to empty the journal."`
 	Snapshots      uint64 `json:"snapshots_total" help:"Snapshots of the metadata."`
 	CompactedBytes uint64 `json:"compacted_bytes_total" help:"Bytes moved out of sparse zones."`
+	ScrubbedBytes  uint64 `json:"scrubbed_bytes_total" help:"Bytes that the scrub has read."`
 	Duplicates     uint64 `json:"duplicates_total" help:"Repeated requests that got their first answer."`
 	FullRefusals   uint64 `json:"full_refusals_total" help:"Changes refused for lack of space, quota or metadata budget."`
 	ChecksumErrors uint64 `json:"checksum_errors_total" help:"Stored runs that failed their checksum when read."`

@@ -85,14 +85,15 @@ type inode struct {
 	dir     *directory
 
 	// The rest is not stored: it follows from the operations applied.
-	usedBytes int64
-	links     uint32 // names that lead to it
-	opens     uint32
-	writers   uint32 // opens for writing
-	captured  uint32 // the last metadata snapshot that has it
-	seals     *membership
-	claim     *claim // the last that it was under
-	dropped   bool
+	usedBytes  int64
+	links      uint32 // names that lead to it
+	opens      uint32
+	writers    uint32 // opens for writing
+	captured   uint32 // the last metadata snapshot that has it
+	seals      *membership
+	claim      *claim // the last that it was under
+	protection protection
+	dropped    bool
 }
 
 type dirent struct {

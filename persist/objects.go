@@ -32,6 +32,9 @@ type objectTable struct {
 	uncounted [][]btree.Leaf[extent] // of clones, for sweep
 	unused    []*object              // perhaps; for sweep
 	doomed    []vfs.Copy             // to be deleted once the journal is durable
+
+	suspects  map[*inode]struct{} // files that may have too few copies, or too many
+	suspected chan struct{}       // holds a token while there are any
 }
 
 // serverSpace is what a data server holds, and how much it could.

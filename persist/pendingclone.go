@@ -15,6 +15,7 @@ import (
 type pendingClone struct {
 	op      op       // the clone that it is for
 	members *members // if it is to be sealed
+	spread  bool     // the store has data servers, so each copy must be looked at
 
 	copies btree.Map[*inode]
 	count  uint64
@@ -60,6 +61,7 @@ func (r *pendingClone) copy(source *inode) *inode {
 	n := &inode{
 		export: source.export, generation: r.op.generation, kind: source.kind, major: source.major, minor: source.minor,
 		attrs: source.attrs, extents: source.extents.Clone(), xattrs: source.xattrs, usedBytes: source.usedBytes,
+		protection: protection{unset: r.spread},
 	}
 	n.ctime, n.flags = r.op.time, n.flags|flagCloned
 	if owner := &r.op.attrs; r.op.privileged == 0 {
@@ -142,7 +144,7 @@ func (st *state) adopt(r *pendingClone, into *export) {
 	st.unadopted -= int(r.count)
 	st.metadataBytes += r.metadataBytes
 	st.extents += r.extents
-	into.usedBytes += r.usedBytes
+	into.usage.bytes[0] += r.usedBytes // until the sweep gives them their protection
 	for source, files := range r.sources {
 		st.sources[source] += files
 	}

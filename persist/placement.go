@@ -5,6 +5,7 @@ import (
 	"iter"
 	"math"
 	"slices"
+	"syscall"
 
 	"github.com/crfs/crfs/internal/vfs"
 )
@@ -16,7 +17,10 @@ type Placement struct{ store *Store }
 // SetCluster gives the store data servers. Unless it keeps data, it then holds
 // only small files itself. Call it before the store is used.
 func (s *Store) SetCluster(cluster Cluster, keepsData bool) Placement {
-	s.locked(func() { s.cluster, s.keepsData = cluster, keepsData })
+	s.locked(func() {
+		s.cluster, s.keepsData = cluster, keepsData
+		s.suspects, s.suspected = map[*inode]struct{}{}, make(chan struct{}, 1)
+	})
 	return Placement{s}
 }
 
@@ -97,13 +101,13 @@ func (p Placement) Unknown(server vfs.ServerID, ids []vfs.ObjectID) (unknown []v
 	return unknown, nil
 }
 
-// On yields the copies that a server holds throughout, with their lengths.
-func (p Placement) On(server vfs.ServerID) iter.Seq2[vfs.Copy, int] {
+// On yields the copies that a server holds throughout.
+func (p Placement) On(server vfs.ServerID) iter.Seq[vfs.Copy] {
 	on := func(c vfs.Copy) bool { return c.Server == server }
-	return func(yield func(vfs.Copy, int) bool) {
+	return func(yield func(vfs.Copy) bool) {
 		p.store.scanObjects(func(o *object) bool { return slices.ContainsFunc(o.copies, on) }, func(objects []object) bool {
 			for _, o := range objects {
-				if !yield(o.copies[slices.IndexFunc(o.copies, on)], int(o.length)) {
+				if !yield(o.copies[slices.IndexFunc(o.copies, on)]) {
 					return false
 				}
 			}
@@ -112,17 +116,29 @@ func (p Placement) On(server vfs.ServerID) iter.Seq2[vfs.Copy, int] {
 	}
 }
 
-// Move puts a new copy in the place of an old one, or gives ErrChanged if that has gone.
-func (p Placement) Move(from vfs.Copy, to Object) error {
+// Recopy takes some copies from an object and gives it the added ones, if any.
+// It gives ErrChanged unless the object still has just those of old.
+func (p Placement) Recopy(old Held, dropped []vfs.Copy, added Object) error {
 	_, err := p.store.housekeep(Request{}, 0, func(t *txn) (*inode, error) {
-		if !t.holds(from) {
+		found := t.objects[old.ID]
+		if found == nil || !slices.Equal(found.copies, old.Copies) {
 			return nil, ErrChanged
 		}
-		if err := to.Claim(); err != nil {
-			return nil, err
+		o := found.op()
+		o.copies = append(slices.DeleteFunc(slices.Clone(o.copies), func(c vfs.Copy) bool { return slices.Contains(dropped, c) }), added.Copies...)
+		if len(o.copies) == 0 || len(o.copies) > vfs.MaxCopies {
+			return nil, syscall.EINVAL
 		}
-		o := t.objects[from.ID].op()
-		o.copies = append(slices.DeleteFunc(slices.Clone(o.copies), func(c vfs.Copy) bool { return c == from }), to.Copies...)
+		if len(o.copies) > len(old.Copies) {
+			if err := t.mayGrow(housekeeping, copyCost); err != nil {
+				return nil, err
+			}
+		}
+		if added.Claim != nil {
+			if err := added.Claim(vfs.Protection{}); err != nil {
+				return nil, err
+			}
+		}
 		t.emit(&o)
 		return nil, nil
 	})
@@ -151,7 +167,7 @@ func (p Placement) Lose(lost func(vfs.Copy) bool) (files int, err error) {
 			return nil, nil
 		})
 		if files, err = files+1, cmp.Or(err, markErr); markErr == nil {
-			s.currentTier().Damaged(h)
+			s.currentTier().Damaged(h, refs[0].offset)
 		}
 	})
 	return files, cmp.Or(err, s.Sync())

@@ -219,7 +219,7 @@ func (f File) readCopy(into []byte, offset int64, failure error) error {
 	tier := f.view.store.currentTier()
 	filled := tier.ReadCopy(f.handle(), into, offset)
 	if !errors.Is(failure, vfs.ErrLater) {
-		tier.Damaged(f.handle())
+		tier.Damaged(f.handle(), offset)
 	}
 	if filled {
 		return nil

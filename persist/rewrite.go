@@ -3,6 +3,7 @@ package persist
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 
 	"github.com/crfs/crfs/internal/vfs"
@@ -35,7 +36,7 @@ func (p Placement) Compact(ctx context.Context) error {
 }
 
 // Rewrite writes afresh the data of some objects that have a copy on a server.
-// Unlike Move it can bring them to the name server, but clones stop sharing them.
+// Unlike Recopy it can bring them to the name server, but clones stop sharing them.
 func (p Placement) Rewrite(ctx context.Context, server vfs.ServerID) error {
 	return p.store.rewrite(ctx, func(o *object) bool {
 		return slices.ContainsFunc(o.copies, func(c vfs.Copy) bool { return c.Server == server })
@@ -52,7 +53,7 @@ func (s *Store) rewrite(ctx context.Context, choose func(*object) bool) (failure
 				count, bytes = count+1, bytes+int(refs[count].extent.length)
 			}
 			buffer = slices.Grow(buffer, bytes)
-			if err := s.rewriteExtents(refs[:count], buffer[:bytes]); err != nil && !errors.Is(err, ErrChanged) {
+			if err := s.rewriteExtents(refs[:count], buffer[:bytes], 1); err != nil && !errors.Is(err, ErrChanged) {
 				failure = err
 			}
 			refs = refs[count:]
@@ -61,8 +62,9 @@ func (s *Store) rewrite(ctx context.Context, choose func(*object) bool) (failure
 	return errors.Join(failure, ctx.Err())
 }
 
-// rewriteExtents gives ErrChanged unless the file has the extents throughout.
-func (s *Store) rewriteExtents(refs []extentRef, buffer []byte) error {
+// rewriteExtents gives ErrChanged unless the file has the extents throughout. It
+// refuses to leave them with fewer copies than least, or than they have and need.
+func (s *Store) rewriteExtents(refs []extentRef, buffer []byte, least int) error {
 	n := refs[0].inode
 	e := Export{store: s, export: n.export}
 	file, batch := File{view: e, open: &open{inode: n, access: vfs.Read}}, vfs.Batch{Data: buffer}
@@ -82,12 +84,20 @@ func (s *Store) rewriteExtents(refs []extentRef, buffer []byte) error {
 		}
 		batch.Runs, buffer = append(batch.Runs, vfs.NewBatch(data, u.offset).Runs...), buffer[len(data):]
 	}
-	_, err := e.write(batch, func(t *txn, w written) (*inode, error) {
+	_, err := e.write(batch, vfs.Protection{Copies: file.Protection().Copies}, func(t *txn, w written) (*inode, error) {
 		if err := t.mayTouch(n); err != nil {
 			return nil, err
 		}
 		if !unchanged() {
 			return nil, ErrChanged
+		}
+		for _, u := range refs {
+			if o := t.objects[u.extent.object]; o != nil {
+				least = max(least, min(len(o.copies), n.wanted().Copies))
+			}
+		}
+		if w.copies(s) < least {
+			return nil, fmt.Errorf("only %d failure domains took the data, of %d", w.copies(s), least)
 		}
 		err := t.mapRuns(n, w)
 		if err == nil {

@@ -100,13 +100,6 @@ func (s *Store) warnIfBudgetIsShort() {
 	}
 }
 
-func (e *export) mayGrow(bytes int64) error {
-	if e.quotaBytes > 0 && bytes > 0 && bytes > e.quotaBytes-e.usedBytes {
-		return &noRoomError{refusal: errOverQuota}
-	}
-	return nil
-}
-
 // ownCapacity counts as free whatever compaction could recover.
 func (s *Store) ownCapacity() (totalBytes, freeBytes int64) {
 	z := &s.zones
@@ -164,7 +157,7 @@ func (e Export) describeShortage(wantBytes int64, overQuota bool) Shortage {
 	short := Shortage{Export: e.Name(), OverQuota: overQuota, WantBytes: wantBytes, Withdrawals: e.store.Withdrawals(), export: e.export}
 	e.store.locked(func() {
 		if _, short.FreeBytes = e.store.capacity(); overQuota {
-			short.FreeBytes = max(0, min(short.FreeBytes, e.export.quotaBytes-e.export.usedBytes))
+			short.FreeBytes = min(short.FreeBytes, e.export.quotaLeft())
 		}
 	})
 	return short

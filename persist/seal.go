@@ -30,6 +30,7 @@ type seal struct {
 // flag seals or unseals them all.
 type members struct {
 	sealed bool
+	root   *inode     // once it is sealed
 	only   membership // shared by those that are in no other checkpoint
 }
 
@@ -96,7 +97,7 @@ func (st *state) seal(root *inode, sl seal) error {
 			sl.members.add(n)
 		}
 	}
-	sl.members.sealed = true
+	sl.members.sealed, sl.members.root = true, root
 	st.seals[root] = sl
 	st.lastSeal = max(st.lastSeal, sl.sequence)
 	st.metadataBytes += tableRowCost
@@ -105,7 +106,7 @@ func (st *state) seal(root *inode, sl seal) error {
 
 func (st *state) unseal(root *inode) {
 	if sl, sealed := st.seals[root]; sealed {
-		sl.members.sealed = false
+		sl.members.sealed, sl.members.root = false, nil
 		delete(st.seals, root)
 		st.metadataBytes -= tableRowCost
 	}

@@ -39,9 +39,10 @@ type state struct {
 	cluster   Cluster // nil on a lone server; set before the store is used
 	keepsData bool
 
-	unadopted int                    // inodes of a pending clone, which are numbered from nextIno up
-	discarded [][]btree.Leaf[extent] // for sweep
-	ending    []*session             // that have ended, and whose opens are for sweep
+	unadopted   int                    // inodes of a pending clone, which are numbered from nextIno up
+	discarded   [][]btree.Leaf[extent] // for sweep
+	unprotected []*inode               // directories whose protection has changed, for sweep
+	ending      []*session             // that have ended, and whose opens are for sweep
 
 	folding  bool // all that could be folded is in foldable
 	foldable foldQueue
@@ -70,8 +71,9 @@ type export struct {
 	id         uint32
 	name       string
 	rootIno    uint64
-	usedBytes  int64
+	usage      usage
 	quotaBytes int64
+	copies     int // where no directory says
 }
 
 func newState(l layout) *state {
@@ -158,10 +160,15 @@ func (st *state) applyToInode(o *op) error {
 			return errMalformed
 		}
 		st.punch(n, o.offset, o.end)
-	case opSetXattr:
-		return st.setXattr(n, o.name, o.value)
-	case opRemoveXattr:
-		st.removeXattr(n, o.name)
+	case opSetXattr, opRemoveXattr:
+		if o.kind == opRemoveXattr {
+			st.removeXattr(n, o.name)
+		} else if err := st.setXattr(n, o.name, o.value); err != nil {
+			return err
+		}
+		if o.name == keyProtection && n.dir != nil {
+			st.protect(n, n.dir.parent)
+		}
 	case opSeal:
 		return st.seal(n, seal{o.sequence, o.time, o.digest, o.members})
 	case opUnseal:

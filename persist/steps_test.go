@@ -111,7 +111,7 @@ func (s *Store) audit() error {
 	totals := func(st *state) string {
 		text := fmt.Sprint(st.metadataBytes, st.extents, st.unadopted, st.zones.LiveBytes(), st.sources)
 		for _, id := range slices.Sorted(maps.Keys(st.exports)) {
-			text += fmt.Sprint(" ", st.exports[id].usedBytes)
+			text += fmt.Sprint(" ", st.exports[id].usage)
 		}
 		for i := range st.zones.Len() {
 			text += fmt.Sprint(" ", st.zones.Usage(i))

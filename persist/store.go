@@ -25,6 +25,8 @@ type Options struct {
 	// MetadataBytes bounds the heap that inodes, names and extents take. Past
 	// it, whatever would add to them gets ENOSPC. Zero means 4 GiB.
 	MetadataBytes int64
+	// ScrubEvery, unless 0, has [Store.Scrub] run in the background, paced to take that long.
+	ScrubEvery time.Duration
 	// Accept, if set, sees the store before anything is written to it. Its error ends Open.
 	Accept func(Info) error
 }
@@ -94,6 +96,9 @@ func Open(m medium.Medium, options Options) (*Store, error) {
 		return nil, err
 	}
 	s.busy.Go(s.backgroundLoop)
+	if options.ScrubEvery > 0 {
+		s.busy.Go(func() { s.scrubLoop(options.ScrubEvery) })
+	}
 	return s, nil
 }
 

@@ -20,7 +20,7 @@ func (st *state) discard(n *inode, lost []btree.Leaf[extent]) {
 		bytes = bytesOf(lost)
 	}
 	n.usedBytes -= bytes
-	n.export.usedBytes -= bytes
+	n.charge(-bytes)
 	st.discarded = append(st.discarded, lost)
 }
 
@@ -35,7 +35,7 @@ func bytesOf(leaves []btree.Leaf[extent]) (bytes int64) {
 
 // unswept counts what changes have left for sweep to do.
 func (st *state) unswept() int {
-	return len(st.discarded) + len(st.ending) + len(st.uncounted) + len(st.unused)
+	return len(st.discarded) + len(st.ending) + len(st.uncounted) + len(st.unused) + len(st.unprotected)
 }
 
 // sweep finishes, in steps, what applied ops have left of their work. Several
@@ -45,6 +45,8 @@ func (st *state) sweep(w *walk) {
 		switch {
 		case len(st.ending) > 0:
 			st.closeOpens(w, st.ending[0])
+		case len(st.unprotected) > 0:
+			st.protectChildren(w)
 		case len(st.uncounted) > 0:
 			w.pause(st.countClonedLeaf())
 		case len(st.discarded) > 0:

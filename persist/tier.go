@@ -17,8 +17,9 @@ type Tier interface {
 	// ReadCopy fills all of into, for a file whose stored data cannot be read, if
 	// the tier has a copy of the file as it is now.
 	ReadCopy(file vfs.Handle, into []byte, offset int64) (filled bool)
-	// Damaged is told of a file whose stored data is damaged, before the read returns.
-	Damaged(vfs.Handle)
+	// Damaged is told of a file whose stored data is damaged, and where the read or
+	// the scrub that found it began, before that returns.
+	Damaged(file vfs.Handle, offset int64)
 }
 
 // Shortage describes a change that does not fit.

@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/crfs/crfs/internal/store/journal"
-	"github.com/crfs/crfs/internal/store/medium"
 	"github.com/crfs/crfs/internal/store/zones"
 	"github.com/crfs/crfs/internal/sys/offheap"
 	"github.com/crfs/crfs/internal/vfs"
@@ -17,8 +16,8 @@ import (
 // Write implements vfs.File. Unless the request is unstable, the bytes are
 // durable when it returns.
 func (f File) Write(batch vfs.Batch) (vfs.Attr, error) {
-	if f.view.store.spreads(batch.Runs) {
-		res, err := f.view.write(batch, f.mapWrite)
+	if p := f.Protection(); f.view.store.spreads(batch.Runs, p) {
+		res, err := f.view.write(batch, p, f.mapWrite)
 		return res.attr, err
 	}
 	if err := batch.Verify(); err != nil {
@@ -36,18 +35,20 @@ type written struct {
 	object Object
 }
 
+func (w written) copies(s *Store) int { return cmp.Or(len(w.object.Copies), s.OwnCopies()) }
+
 // recorder makes the change that points to written bytes.
 type recorder func(*txn, written) (*inode, error)
 
 // write stores a batch, and then has record point to it. If there is no room,
 // record is not called.
-func (e Export) write(batch vfs.Batch, record recorder) (result, error) {
+func (e Export) write(batch vfs.Batch, p vfs.Protection, record recorder) (result, error) {
 	if err := batch.Verify(); err != nil {
 		return result{}, err
 	}
 	return e.withRoom(int64(len(batch.Data)), func() (result, error) {
-		if e.store.spreads(batch.Runs) {
-			return e.spread(batch, record)
+		if e.store.spreads(batch.Runs, p) {
+			return e.spread(batch, p, record)
 		}
 		return e.writeHere(batch, record)
 	})
@@ -85,7 +86,7 @@ func (s *Store) writePlaced(data []byte, placed []Range) error {
 func (e Export) publish(runs int, record func(*txn) (*inode, error)) (result, error) {
 	s, kind := e.store, journal.Other
 	// A mirrored pair takes copies whose journals agree to have the same data.
-	_, mirrored := s.medium.(medium.Repairer)
+	mirrored := s.OwnCopies() > 1
 	switch {
 	case e.request.Unstable:
 		kind = journal.Unfenced
@@ -206,8 +207,11 @@ func (t *txn) mapRuns(n *inode, w written) error {
 			growthBytes += int64(run.Length) - n.mappedBytes(run.Offset, run.End())
 		}
 	}
-	if err := cmp.Or(n.export.mayGrow(growthBytes), t.mayGrow(ordinary, mapGrowthBytes(runs))); err != nil {
+	if err := cmp.Or(n.mayGrow(growthBytes), t.mayGrow(ordinary, mapGrowthBytes(runs))); err != nil {
 		return err
+	}
+	if w.copies(t.Store) < n.wanted().Copies {
+		t.suspect(n)
 	}
 	if w.object.Copies != nil {
 		if err := t.mayHaveObjects(); err != nil {
@@ -305,7 +309,7 @@ func (f File) Commit(space *Space, offset int, runs []vfs.Run, flushed bool) (vf
 	if invalid != nil {
 		return vfs.Attr{}, invalid
 	}
-	if !f.view.keeps(runs) {
+	if !f.view.keeps(runs, f.Protection()) {
 		return f.Write(vfs.Batch{Runs: runs, Data: space.Bytes()[offset:][:length]})
 	}
 	if !flushed || !s.medium.Info().Persistent {

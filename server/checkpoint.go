@@ -40,11 +40,11 @@ func (s *Server) startCheckpoints() error {
 	}
 	var exports []checkpoint.Export
 	for _, e := range s.exports {
-		exports = append(exports, checkpoint.Export{Export: e.FS, ReadOnly: e.ReadOnly})
+		exports = append(exports, checkpoint.Export{Export: e.FS, ReadOnly: e.ReadOnly, MaxCopies: e.MaxCopies})
 	}
 	config := checkpoint.Config{Drain: target, BytesPerSecond: s.config.Drain.BytesPerSecond, Parallel: s.config.Drain.Parallel, Log: s.log, Present: s.present}
 	if s.cluster != nil {
-		config.Movers = s.cluster.Movers()
+		config.Movers, config.Census, config.Patience = s.cluster.Movers(), s.cluster, s.config.Lease/2
 	}
 	s.checkpoints, err = checkpoint.Start(s.store, exports, config)
 	return err

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"syscall"
+	"time"
 
 	"github.com/crfs/crfs/internal/rpc/crfsproto"
 	"github.com/crfs/crfs/internal/rpc/xdr"
@@ -18,10 +19,15 @@ type Cluster struct {
 	Key []byte
 	// NoData keeps all but small files off this server.
 	NoData bool
+	// RebuildAfter is how long a data server may be away before its copies are
+	// made again elsewhere. The default is 10 minutes.
+	RebuildAfter time.Duration
 }
 
 func (c Cluster) check() error {
 	switch {
+	case c.RebuildAfter < 0:
+		return errors.New("the time before a rebuild cannot be negative")
 	case len(c.Key) == 0 && c.NoData:
 		return errors.New("a server that keeps no data needs data servers; give it a cluster key")
 	case len(c.Key) > 0 && len(c.Key) < MinKeyBytes:
@@ -46,14 +52,14 @@ func (s *Server) DataServers() *cluster.Cluster { return s.cluster }
 
 var errLone = vfs.Errorf(syscall.EPROTO, "this server has no data servers")
 
-func (call *crfsCall) place(*xdr.Void) (xdr.Message, error) {
+func (call *crfsCall) place(near *crfsproto.Server) (xdr.Message, error) {
 	switch {
 	case !call.conn.has(crfsproto.Objects):
 		return nil, errLone
 	case call.session.export.ReadOnly:
 		return nil, syscall.EROFS
 	}
-	placing, err := call.server.cluster.Place(uint64(call.session.id))
+	placing, err := call.server.cluster.Place(uint64(call.session.id), vfs.ServerID(*near))
 	return &placing, err
 }
 
@@ -88,8 +94,16 @@ func (call *crfsCall) mapRange(args *crfsproto.MapRange) (xdr.Message, error) {
 	if err != nil {
 		return nil, err
 	}
-	mapped, err := call.server.cluster.Map(file, args.Offset, args.Length)
+	mapped, err := call.server.cluster.Map(file, args.Offset, args.Length, args.Near)
 	return &mapped, err
+}
+
+func (call *crfsCall) protection(id *crfsproto.OpenFile) (xdr.Message, error) {
+	file, err := call.file(crfsproto.OpenID(*id))
+	if err != nil {
+		return nil, err
+	}
+	return new(crfsproto.Protection(file.Protection())), nil
 }
 
 // survives says what acknowledged data outlives, wherever it lands.

@@ -52,6 +52,8 @@ type Export struct {
 	NoRootSquash bool
 	// QuotaBytes bounds the export's data. Zero leaves it the whole store.
 	QuotaBytes int64
+	// Copies is how many a file has where no policy says, by default 1. A policy may ask for up to MaxCopies, by default 8.
+	Copies, MaxCopies int
 	// Key, if set, is a secret that clients must prove they hold. Stock NFS
 	// clients cannot, and are refused.
 	Key []byte
@@ -81,6 +83,7 @@ func (c Config) withDefaults() Config {
 		c.Exports = []Export{{}}
 	}
 	c.Lease = cmp.Or(c.Lease, 30*time.Second)
+	c.Cluster.RebuildAfter = cmp.Or(c.Cluster.RebuildAfter, 10*time.Minute)
 	c.Grace = cmp.Or(c.Grace, c.Lease)
 	c.Logger = cmp.Or(c.Logger, slog.Default())
 	c.Limits = Limits{
@@ -112,6 +115,9 @@ func (c Config) Check() error {
 		if err := e.check(); err != nil {
 			return fmt.Errorf("export %q: %w", e.Name, err)
 		}
+		if e.Copies > 1 && len(c.Cluster.Key) == 0 {
+			return fmt.Errorf("export %q: copies are kept on data servers; give the server a cluster key", e.Name)
+		}
 		if slices.ContainsFunc(c.Exports[:i], func(other Export) bool { return other.Name == e.Name }) {
 			return fmt.Errorf("export %q is listed twice; give each export its own name", e.Name)
 		}
@@ -125,6 +131,10 @@ func (e Export) check() error {
 		return fmt.Errorf("a name has at most %d bytes and no slash", vfs.MaxName)
 	case e.QuotaBytes < 0:
 		return errors.New("the quota cannot be negative")
+	case min(e.Copies, e.MaxCopies) < 0 || max(e.Copies, e.MaxCopies) > vfs.MaxCopies:
+		return fmt.Errorf("a file has from 1 to %d copies", vfs.MaxCopies)
+	case e.MaxCopies > 0 && e.Copies > e.MaxCopies:
+		return fmt.Errorf("its default of %d copies is above its maximum of %d", e.Copies, e.MaxCopies)
 	case len(e.Key) > 0 && len(e.Key) < MinKeyBytes:
 		return fmt.Errorf("a key of %d bytes is too easy to guess; use at least %d random bytes", len(e.Key), MinKeyBytes)
 	case slices.ContainsFunc(e.Allow, func(network netip.Prefix) bool { return !network.IsValid() }):

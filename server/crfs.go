@@ -56,6 +56,7 @@ var crfsProcedures = map[crfsproto.Proc]crfsProcedure{
 	crfsproto.ProcPlace:         procedure(reads, (*crfsCall).place),
 	crfsproto.ProcAddress:       procedure(reads, (*crfsCall).address),
 	crfsproto.ProcPublishObject: procedure(writes, (*crfsCall).publishObject),
+	crfsproto.ProcProtection:    procedure(reads, (*crfsCall).protection),
 	crfsproto.ProcMap:           procedure(reads, (*crfsCall).mapRange),
 
 	crfsproto.ProcCheckpointQuery:  procedure(reads, (*crfsCall).checkpointQuery),

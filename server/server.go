@@ -95,11 +95,16 @@ func New(store *persist.Store, config Config) (*Server, error) {
 			return nil, fmt.Errorf("set up export %q: %w", rules.Name, err)
 		}
 		tree.SetQuota(rules.QuotaBytes)
+		tree.SetCopies(rules.Copies)
+		if rules.Copies > 1 && store.OwnCopies() == 1 {
+			s.log.Warn(checkpoint.UnmirroredNames, "export", rules.Name)
+		}
 		s.exports = append(s.exports, &access.Export{Rules: access.Rules(rules), FS: tree})
 	}
 	if len(config.Cluster.Key) > 0 {
 		var err error
-		s.cluster, err = cluster.New(store, cluster.Config{Key: config.Cluster.Key, KeepsData: !config.Cluster.NoData, Lease: config.Lease, Log: s.log})
+		s.cluster, err = cluster.New(store, cluster.Config{Key: config.Cluster.Key, KeepsData: !config.Cluster.NoData, Lease: config.Lease,
+			RebuildAfter: config.Cluster.RebuildAfter, Log: s.log})
 		if err != nil {
 			return nil, fmt.Errorf("set up the cluster: %w", err)
 		}

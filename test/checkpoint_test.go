@@ -21,6 +21,7 @@ import (
 type listed struct {
 	Name, State, Copy, Problem string
 	Files, Bytes               int64
+	Protected                  bool
 }
 
 func listOf(t testing.TB, parent string) (checkpoints []listed) {

@@ -99,7 +99,7 @@ func TestTheNameServerDrainsForDataServersThatCannot(t *testing.T) {
 
 func TestAnAbsentDataServerIsNeverTakenForDamage(t *testing.T) {
 	t.Parallel()
-	cluster := serveCluster(t, rig.ServerOptions{Size: "16M"}, "64M")
+	cluster := serveCluster(t, rig.ServerOptions{Size: "16M", Args: []string{"--lease=4s"}}, "64M")
 	mount := rig.Mount(t, "--server", cluster.Name().URL("tcp"))
 	job := mount.Path("job")
 	for step := range 2 {

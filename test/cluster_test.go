@@ -193,8 +193,8 @@ func TestAnAbsentDataServerHoldsUpOnlyTheReadersOfItsData(t *testing.T) {
 				flag := []string{"iflag=direct", "iflag=fullblock"}[i%2]
 				waiting = append(waiting, rig.Launch{}.Start(t, "sh", "-c", `dd if="$1" bs=1M status=none $2 | cmp "$0"`, source, mount.Path("job/1/f"), flag))
 			}
-			expectLatest(t, mount.Path("job/1"), mount.Path("job"))
 			save("2")
+			expectLatest(t, mount.Path("job/2"), mount.Path("job"))
 			rig.Eventually(t, "crfs stats says which server they wait for", func() bool {
 				stats := statsOf(t, mount.Dir)
 				return strings.Contains(stats["problem"].Text, away) && stats["fuse_waiting_requests"].Value > readers/2

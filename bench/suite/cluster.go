@@ -24,9 +24,9 @@ type clusterPlan struct {
 // cluster is a name server that keeps no data, and its data servers.
 type cluster struct {
 	clusterPlan
-	keyFile, uuid string
-	name          server
-	data          []server
+	keyFile, store, uuid string
+	name                 server
+	data                 []server
 }
 
 // server is a crfsd on TCP.
@@ -77,6 +77,7 @@ func (s *suite) startCluster(plan clusterPlan) (*cluster, error) {
 	if err != nil {
 		return nil, err
 	}
+	c.store = store
 	if c.uuid, err = s.uuidOf(store); err != nil {
 		return nil, err
 	}

@@ -92,6 +92,10 @@ func (s *suite) goals() (goals []goal) {
 			over(crfsApart, crfsLone, layout.workload+step, 0.8)
 		}
 	}
+	over(localAndLazy, acrossTheLink, "checkpoint stall", -0.1)
+	over(localAndLazy, loneOverShm, "checkpoint stall", -1.3)
+	over(twoCopies, oneCopy, "checkpoint rate", 0.45)
+	over(twoCopies, oneLink, "rebuild", -0.5)
 	for _, target := range []string{nameOnTmpfs, nameOnDisk} {
 		for _, workload := range []string{publishing, mapping} {
 			add(s.figure(target, workload+" stands for"), figure{"200 GB/s", 200}, 1)

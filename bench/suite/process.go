@@ -91,11 +91,15 @@ func (s *suite) tempDir(prefix string) (string, error) {
 }
 
 func (s *suite) mount(name, urls string, flags ...string) (bench.Target, *exec.Cmd, error) {
+	return s.mountOn(link{}, name, urls, flags...)
+}
+
+func (s *suite) mountOn(l link, name, urls string, flags ...string) (bench.Target, *exec.Cmd, error) {
 	dir, err := s.tempDir("mnt")
 	if err != nil {
 		return bench.Target{}, nil, err
 	}
-	cmd, err := s.start("crfs", slices.Concat([]string{"mount", "--foreground", "--log-level=warn", "--server", urls}, flags, []string{dir})...)
+	cmd, err := s.startOn(l, "crfs", slices.Concat([]string{"mount", "--foreground", "--log-level=warn", "--server", urls}, flags, []string{dir})...)
 	if err == nil {
 		s.cleanups = append(s.cleanups, func() error { return unix.Unmount(dir, unix.MNT_DETACH) })
 	}

@@ -74,8 +74,8 @@ func (p *publisher) call(c crfsproto.Call) error {
 	return c.Send(context.WithoutCancel(p.ctx), p.conn, crfsproto.Program, &header)
 }
 
-func (p *publisher) Place() (placing crfsproto.Placing, err error) {
-	err = p.call(crfsproto.Call{Proc: crfsproto.ProcPlace, Results: &placing})
+func (p *publisher) Place(near vfs.ServerID) (placing crfsproto.Placing, err error) {
+	err = p.call(crfsproto.Call{Proc: crfsproto.ProcPlace, Args: new(crfsproto.Server(near)), Results: &placing})
 	return placing, err
 }
 
@@ -101,8 +101,8 @@ func (p *publisher) sampleReceipts(servers int) (samples []crfsproto.Receipt, er
 		if try == 16*servers {
 			return nil, fmt.Errorf("only %d data servers of %d take writes", len(samples), servers)
 		}
-		err = writer.Put(batch, nil, func(r crfsproto.Receipt) error {
-			if !seen[r.Server] {
+		err = writer.Put(batch, vfs.Protection{}, nil, func(receipts []crfsproto.Receipt) error {
+			if r := receipts[0]; !seen[r.Server] {
 				seen[r.Server], samples = true, append(samples, r)
 			}
 			return nil
@@ -115,7 +115,7 @@ func (p *publisher) sampleReceipts(servers int) (samples []crfsproto.Receipt, er
 func (p *publisher) publish(chunks int, by signer) error {
 	for range chunks {
 		if p.right.Count == 0 || time.Since(p.placed) > time.Second {
-			placing, err := p.Place()
+			placing, err := p.Place(0)
 			if err != nil {
 				return err
 			}
@@ -145,7 +145,7 @@ func (p *publisher) mapAll(calls int) error {
 	for call := range calls {
 		first := call % (len(p.written) / chunksPerMap) * chunksPerMap
 		var m crfsproto.Map
-		args := crfsproto.MapRange{ID: openID, Offset: int64(first) * chunkBytes, Length: crfsproto.MaxMapLength}
+		args := crfsproto.MapRange{Range: crfsproto.Range{ID: openID, Offset: int64(first) * chunkBytes, Length: crfsproto.MaxMapLength}}
 		if err := p.call(crfsproto.Call{Proc: crfsproto.ProcMap, Args: &args, Results: &m}); err != nil {
 			return err
 		}

@@ -33,6 +33,8 @@ var stages = []stage{
 	{"mirror", (*suite).mirrored},
 	{"cluster", (*suite).scaleOut},
 	{"drain", (*suite).drainOut},
+	{"copies", (*suite).copies},
+	{"local", (*suite).localCopies},
 	{"apart", (*suite).oneDataServer},
 	{"names", (*suite).nameServerLimits},
 }

@@ -183,12 +183,16 @@ type checkpointReport struct {
 	DrainedBytes int64     `json:"drained_bytes"`
 	Copy         string    `json:"copy,omitempty"`
 	Problem      string    `json:"problem,omitempty"`
+	Copies       int       `json:"copies"`
+	WantedCopies int       `json:"wanted_copies"`
+	Protected    bool      `json:"protected"`
 }
 
 func reportOf(path string, cp vfs.Checkpoint) checkpointReport {
 	return checkpointReport{
 		Path: path, Name: cp.Name, State: cp.State.String(), Time: time.Unix(0, int64(cp.Time)).UTC(),
 		Files: cp.Files, Bytes: cp.Bytes, DrainedBytes: min(cp.DrainedBytes, cp.Bytes), Copy: cp.Copy, Problem: cp.Problem,
+		Copies: cp.Copies, WantedCopies: cp.WantedCopies, Protected: cp.Protected,
 	}
 }
 

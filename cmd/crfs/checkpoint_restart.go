@@ -22,10 +22,11 @@ func latestCommand() *cli.Command {
 		Name:      "latest",
 		Usage:     "print the path of the checkpoint to restart from",
 		ArgsUsage: "PARENT",
-		Description: `That is the last one committed in PARENT that is not known to be damaged.
+		Description: `That is the last one committed in PARENT that is not known to be damaged. One
+that needs a data server which stays away for half a lease is skipped.
 
-The status is 4 if there is none, 5 if all are damaged, and 3 if the server or
-the drain cannot be reached. Start a job from zero on 4 alone.
+The status is 4 if there is none, 5 if all are damaged, and 3 if the server, the
+data servers or the drain cannot be reached. Start a job from zero on 4 alone.
 
 Example:
   dir=$(crfs latest --verify --set-aside /ckpt/job); status=$?`,
@@ -56,8 +57,10 @@ func runLatest(t *task) error {
 		choice, verdict = t.catalog.Latest(ctx, t.dir, t.Bool("verify"))
 	}
 	report := latestReport{Skipped: []checkpointReport{}, SetAside: map[string]string{}}
-	for _, cp := range choice.Damaged {
-		if report.Skipped = append(report.Skipped, reportOf(catalog.Join(parent, cp.Name), cp)); !vfs.IsSetAside(cp.Name) {
+	for _, cp := range choice.Skipped {
+		if report.Skipped = append(report.Skipped, reportOf(catalog.Join(parent, cp.Name), cp)); cp.Unreadable {
+			t.warn("skipped %s: %s", printable(cp.Name), cp.Problem)
+		} else if !vfs.IsSetAside(cp.Name) {
 			t.warn("skipped %s, which is damaged: %s", printable(cp.Name), cp.Problem)
 		}
 	}
@@ -115,6 +118,11 @@ func runList(t *task) error {
 		state := report.State
 		if cp.State == vfs.Draining && cp.Bytes > 0 {
 			state += fmt.Sprintf(" %.0f%%", 100*float64(report.DrainedBytes)/float64(cp.Bytes))
+		}
+		if cp.WantedCopies > 1 && cp.Protected {
+			state += ", protected"
+		} else if cp.WantedCopies > 1 && cp.State != vfs.Damaged {
+			state += fmt.Sprintf(", unprotected: %d of %d copies", cp.Copies, cp.WantedCopies)
 		}
 		if cp.Problem != "" {
 			state += " (" + cp.Problem + ")"
@@ -190,14 +198,16 @@ func runVerify(t *task) error {
 func waitCommand() *cli.Command {
 	return &cli.Command{
 		Name:      "wait",
-		Usage:     "wait until a checkpoint has drained",
+		Usage:     "wait until a checkpoint has drained, or is protected",
 		ArgsUsage: "DIR",
 		Description: `On status 0 the drain holds a whole copy that has been read back and checked.
 
-Example:
-  crfs wait --timeout 30m "$(crfs latest /ckpt/job)"`,
+Examples:
+  crfs wait --timeout 30m "$(crfs latest /ckpt/job)"
+  crfs wait --protected /ckpt/job/step-300`,
 		Flags: []cli.Flag{
-			&cli.DurationFlag{Name: "timeout", DefaultText: "none", Usage: "give up, with status 6, if it is still draining after this `DURATION`"},
+			&cli.BoolFlag{Name: "protected", Usage: "return as soon as it has all the copies that its policy asks for"},
+			&cli.DurationFlag{Name: "timeout", DefaultText: "none", Usage: "give up, with status 6, after this `DURATION`"},
 		},
 		Action: action(runWait),
 	}
@@ -210,12 +220,16 @@ func runWait(t *task) error {
 		ctx, cancel = context.WithTimeout(ctx, timeout)
 		defer cancel()
 	}
-	cp, err := t.catalog.Wait(ctx, t.dir)
-	if err != nil && ctx.Err() != nil && cp.State == vfs.Draining {
-		return cmdline.WithCode(cmdline.Busy, fmt.Errorf("still draining after %v: %s", timeout, cmp.Or(cp.Problem, "give it longer")))
+	wait, verb, state := t.catalog.Wait, "drained", "draining"
+	if t.Bool("protected") {
+		wait, verb, state = t.catalog.WaitProtected, "protected", "unprotected"
+	}
+	cp, err := wait(ctx, t.dir)
+	if err != nil && ctx.Err() != nil && cp.Order != 0 {
+		return cmdline.WithCode(cmdline.Busy, fmt.Errorf("still %s after %v: %s", state, timeout, cmp.Or(cp.Problem, "give it longer")))
 	}
 	if err != nil {
 		return err
 	}
-	return t.showDone("drained", t.operands[0], cp)
+	return t.showDone(verb, t.operands[0], cp)
 }

@@ -35,6 +35,7 @@ Examples:
   crfs mount --dir /lustre/project /ckpt`,
 		Flags: append([]cli.Flag{
 			&cli.StringFlag{Name: "server", Usage: "use the first of these `URLS` that answers: rdma://HOST, tcp://HOST or shm:///SOCKET, with commas between"},
+			&cli.StringFlag{Name: "local", Usage: "put first copies on the data server of this node, at `URL`"},
 			&cli.StringFlag{Name: "store", Usage: "serve the store at `PATH` from this process"},
 			cmdline.SizeFlag("size", 0, "create a missing store with `SIZE`, or format a blank device"),
 			&cli.StringFlag{Name: "dir", Usage: "gather writes on top of the directory `PATH`"},
@@ -88,6 +89,7 @@ func mountConfig(c *cli.Context) (config mounter.Config, err error) {
 			ChunkBytes: int(cmdline.Size(c, "chunk-size")),
 			Workers:    c.Int("workers"),
 			Timeout:    c.Duration("timeout"),
+			Local:      c.String("local"),
 			Path:       c.String("path"),
 			Flush:      c.String("flush"),
 			Logger:     logger,
@@ -128,6 +130,8 @@ func mountSource(c *cli.Context) (mounter.Source, error) {
 		return source, cmdline.Usage(fmt.Errorf("--size is for a store, and means nothing with --%s; leave it out", given[0]))
 	case c.IsSet("key-file") && !c.IsSet("server"):
 		return source, cmdline.Usage(errors.New("--key-file is for a server; give --server, or leave it out"))
+	case c.IsSet("local") && !c.IsSet("server"):
+		return source, cmdline.Usage(errors.New("--local is for a cluster; give its name server as --server, or leave it out"))
 	case c.IsSet("server"):
 		source.Servers = strings.Split(c.String("server"), ",")
 		_, err := link.ParseList(c.String("server"))

@@ -40,12 +40,15 @@ Examples:
 			&cli.BoolFlag{Name: "no-root-squash", Usage: "believe a client on the network that claims to be root"},
 			&cli.BoolFlag{Name: "read-only", Usage: "refuse every change"},
 			cmdline.SizeFlag("quota", 0, "let files take at most `SIZE`"),
+			&cli.IntFlag{Name: "copies", DefaultText: "1", Usage: "keep `N` copies of a file where no policy says"},
+			&cli.IntFlag{Name: "max-copies", DefaultText: "8", Usage: "let a policy ask for at most `N` copies"},
 			&cli.StringFlag{Name: "key-file", Usage: "admit only crfs clients that hold the key in `FILE`"},
 			&cli.DurationFlag{Name: "lease", DefaultText: "30s", Usage: "end the session of a client that is silent for this `DURATION`"},
 			&cli.DurationFlag{Name: "grace", DefaultText: "the lease", Usage: "after a restart, give clients this `DURATION` to reclaim their locks"},
 			cmdline.SizeFlag("memory", 0, "use at most `SIZE` of memory, instead of what suits the store and this host"),
 			cmdline.SizeFlag("buffers", 0, "stage transfers in `SIZE` of memory instead of 128 MiB"),
 			&cli.BoolFlag{Name: "read-after-write-is-durable", Usage: "declare that the adapter's writes reach persistent memory through no volatile cache"},
+			&cli.DurationFlag{Name: "scrub-every", DefaultText: "168h", Usage: "read and check all data, and a mirror's, once in each `DURATION`"},
 			&cli.StringFlag{Name: "drain", Usage: "copy committed checkpoints to `DIR`, or to s3://BUCKET/PREFIX"},
 			cmdline.SizeFlag("drain-rate", 0, "send the drain at most `SIZE` a second"),
 			&cli.IntFlag{Name: "drain-parallel", DefaultText: "4", Usage: "drain `N` files at once"},
@@ -54,9 +57,13 @@ Examples:
 			&cli.DurationFlag{Name: "failover-timeout", DefaultText: "5s", Usage: "give up the other server after this `DURATION` of silence"},
 			&cli.StringFlag{Name: "cluster-key-file", Usage: "be part of the cluster whose key is in `FILE`: its name server, or with --join a data server"},
 			&cli.BoolFlag{Name: "no-data", Usage: "keep all but small files off this name server"},
+			&cli.DurationFlag{Name: "rebuild-after", DefaultText: "10m", Usage: "make a data server's copies again elsewhere once it has been away for this `DURATION`"},
 			&cli.StringFlag{Name: "join", Usage: "be a data server of the name server at `URLS` (separated by commas)"},
 			&cli.StringFlag{Name: "advertise", DefaultText: "those of --listen, with this host's name", Usage: "have others reach this data server at `URLS` (separated by commas)"},
 			&cli.StringFlag{Name: "failure-domain", DefaultText: "this host's name", Usage: "say that this data server fails together with others in `NAME`"},
+			&cli.DurationFlag{Name: "handover", DefaultText: "1m", Usage: "at a stop, give this data server this `DURATION` to have its only copies copied to others"},
+			&cli.BoolFlag{Name: "no-handover", Usage: "stop this data server at once"},
+			&cli.BoolFlag{Name: "ephemeral", Usage: "retire this data server when it stops, and delete its store"},
 			&cli.BoolFlag{Name: "accept-older-name-server", Usage: "join a name server whose store has gone back in time, and delete the objects that it has forgotten"},
 			&cli.StringFlag{Name: "metrics", Usage: "serve /metrics, /healthz and /debug/pprof on `HOST:PORT`"},
 			&cli.BoolFlag{Name: "no-rpcbind", Usage: "do not register with this host's rpcbind"},
@@ -110,6 +117,7 @@ func runServe(c *cli.Context) error {
 	}
 	stop() // a second signal ends the process at once, which loses nothing
 	logger.Info("stopping")
+	d.HandOver()
 	return d.Close()
 }
 
@@ -146,6 +154,11 @@ func serveConfig(c *cli.Context) (config daemon.Config, err error) {
 	override(c, "advertise", &config.Advertise, listOf)
 	override(c, "failure-domain", &config.FailureDomain, c.String)
 	override(c, "accept-older-name-server", &config.AcceptOlderNameServer, c.Bool)
+	override(c, "rebuild-after", &config.RebuildAfter.Duration, c.Duration)
+	override(c, "handover", &config.Handover.Duration, c.Duration)
+	override(c, "no-handover", &config.NoHandover, c.Bool)
+	override(c, "ephemeral", &config.Ephemeral, c.Bool)
+	override(c, "scrub-every", &config.ScrubEvery.Duration, c.Duration)
 	override(c, "metrics", &config.Metrics, c.String)
 	if config.Exports, err = exports(c, config.Exports); err != nil {
 		return config, err
@@ -162,7 +175,7 @@ func override[T any](c *cli.Context, flag string, setting *T, value func(flag st
 // exports returns those of the file, or else the one that the flags describe.
 func exports(c *cli.Context, fromFile []daemon.Export) ([]daemon.Export, error) {
 	if fromFile != nil {
-		for _, flag := range []string{"allow", "no-root-squash", "read-only", "quota", "key-file"} {
+		for _, flag := range []string{"allow", "no-root-squash", "read-only", "quota", "copies", "max-copies", "key-file"} {
 			if c.IsSet(flag) {
 				return nil, fmt.Errorf("--%s does not say which export it is for; set it in an [[export]] of %s", flag, c.String("config"))
 			}
@@ -172,7 +185,7 @@ func exports(c *cli.Context, fromFile []daemon.Export) ([]daemon.Export, error) 
 	export := daemon.Export{
 		Allow:    make([]daemon.Network, len(c.StringSlice("allow"))),
 		ReadOnly: c.Bool("read-only"), NoRootSquash: c.Bool("no-root-squash"),
-		Quota: cmdline.Size(c, "quota"), KeyFile: c.String("key-file"),
+		Quota: cmdline.Size(c, "quota"), KeyFile: c.String("key-file"), Copies: c.Int("copies"), MaxCopies: c.Int("max-copies"),
 	}
 	var err error
 	for i, network := range c.StringSlice("allow") {

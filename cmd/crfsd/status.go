@@ -45,6 +45,11 @@ func summary(status daemon.Status) string {
 	if len(status.NameServer) > 0 {
 		rows = append(rows, []string{"name server", strings.Join(status.NameServer, ",")})
 	}
+	if status.DegradedFiles > 0 {
+		rows = append(rows, []string{"copies", fmt.Sprintf("DEGRADED: %d files have too few, and no more can be made; add a server in another failure domain", status.DegradedFiles)})
+	} else if status.ShortFiles > 0 {
+		rows = append(rows, []string{"copies", fmt.Sprintf("being made for %d files", status.ShortFiles)})
+	}
 	return cmdline.Table(rows)
 }
 

@@ -63,6 +63,12 @@ type CheckpointRequest struct {
 	// Their Cookie is the nanoseconds since that commit began.
 	Ticket uint64
 	Policy Policy
+
+	// Extended says that the caller knows all that the first release did not: the
+	// fields from here on, and those so marked in the other types.
+	Extended bool
+	// Probe has OpExamine count only copies whose servers have answered in the last Cookie nanoseconds.
+	Probe bool
 }
 
 // CheckpointReply holds what the operation returns.
@@ -75,6 +81,11 @@ type CheckpointReply struct {
 	// yet, and AdoptionProblem why the last attempt to fetch them failed.
 	Adopting        bool
 	AdoptionProblem string
+
+	Extended bool // as in the request
+	// Protection is that in force, with a policy, and Warning what its setter should know.
+	Protection Protection
+	Warning    string
 }
 
 // CheckpointState is how far a directory has come.
@@ -107,7 +118,15 @@ type Checkpoint struct {
 	Files, Bytes int64
 	DrainedBytes int64
 	Copy         string // where its files lie in the drain
-	Problem      string // why it is damaged, not draining or not committed
+	Problem      string // why it is damaged, not draining or not committed, or lacks copies
+
+	// These are extended, and are known with Sizes or Probe.
+	Copies       int // the fewest that any of its data has within reach, bar the drain
+	WantedCopies int
+	Protected    bool // it has all its copies, or has drained
+	// Unreadable says that some of its data is only on servers that are away, and
+	// Pending that they may yet answer in time.
+	Unreadable, Pending bool
 }
 
 // Policy is what the server does with the directories in one parent.
@@ -116,6 +135,10 @@ type Policy struct {
 	PruneDrain     bool   // a checkpoint that Keep removes loses its drained copy too
 	CommitOn       string // commit a child when a file is renamed to this name in it
 	CommitOnRename string // commit a child when it is renamed to match this pattern
+
+	// These are extended.
+	Copies     int  // of all beneath the parent; 0 is as many as above it
+	LazyCopies bool // a write waits only for the first
 }
 
 // Verification is the progress or the result of reading a checkpoint through.

@@ -27,6 +27,20 @@ type Copy struct {
 // MaxCopies bounds the copies of one object.
 const MaxCopies = 8
 
+// Protection is how a file's data is kept.
+type Protection struct {
+	Copies int  // each in a failure domain of its own
+	Lazy   bool // a write waits only for the first
+}
+
+// Awaited returns how many copies a write waits for.
+func (p Protection) Awaited() int {
+	if p.Lazy {
+		return 1
+	}
+	return max(p.Copies, 1)
+}
+
 // Part is consecutive bytes of an object, from Skip on, which are the given
 // ranges of a file. One with no copies must be read from the name server.
 type Part struct {

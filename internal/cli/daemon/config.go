@@ -20,16 +20,19 @@ import (
 	"github.com/crfs/crfs/server"
 )
 
+const defaultScrubEvery, defaultHandover = 7 * 24 * time.Hour, time.Minute
+
 // Config describes a server. Its tags are the keys of the configuration file,
 // and zero always means the default.
 type Config struct {
-	Store     string     `toml:"store" json:"store"`
-	Size      size.Bytes `toml:"size" json:"size_bytes"`
-	Listen    []string   `toml:"listen" json:"listen"`
-	Metrics   string     `toml:"metrics" json:"metrics"`
-	NoRpcbind bool       `toml:"no_rpcbind" json:"no_rpcbind"`
-	Lease     Duration   `toml:"lease" json:"lease"`
-	Grace     Duration   `toml:"grace" json:"grace"`
+	Store      string     `toml:"store" json:"store"`
+	Size       size.Bytes `toml:"size" json:"size_bytes"`
+	Listen     []string   `toml:"listen" json:"listen"`
+	Metrics    string     `toml:"metrics" json:"metrics"`
+	NoRpcbind  bool       `toml:"no_rpcbind" json:"no_rpcbind"`
+	Lease      Duration   `toml:"lease" json:"lease"`
+	Grace      Duration   `toml:"grace" json:"grace"`
+	ScrubEvery Duration   `toml:"scrub_every" json:"scrub_every"`
 	// ReadAfterWriteIsDurable is the operator's word about the platform.
 	ReadAfterWriteIsDurable bool     `toml:"read_after_write_is_durable" json:"read_after_write_is_durable"`
 	Limits                  Limits   `toml:"limits" json:"limits"`
@@ -45,9 +48,13 @@ type Config struct {
 	// ClusterKeyFile makes a name server or, with Join, a data server.
 	ClusterKeyFile        string   `toml:"cluster_key_file" json:"cluster_key_file"`
 	NoData                bool     `toml:"no_data" json:"no_data"`
+	RebuildAfter          Duration `toml:"rebuild_after" json:"rebuild_after"`
 	Join                  []string `toml:"join" json:"join"`
 	Advertise             []string `toml:"advertise" json:"advertise"`
 	FailureDomain         string   `toml:"failure_domain" json:"failure_domain"`
+	Handover              Duration `toml:"handover" json:"handover"`
+	NoHandover            bool     `toml:"no_handover" json:"no_handover"`
+	Ephemeral             bool     `toml:"ephemeral" json:"ephemeral"`
 	AcceptOlderNameServer bool     `toml:"accept_older_name_server" json:"accept_older_name_server"`
 }
 
@@ -58,6 +65,8 @@ type Export struct {
 	ReadOnly     bool       `toml:"read_only" json:"read_only"`
 	NoRootSquash bool       `toml:"no_root_squash" json:"no_root_squash"`
 	Quota        size.Bytes `toml:"quota" json:"quota_bytes"`
+	Copies       int        `toml:"copies" json:"copies"`
+	MaxCopies    int        `toml:"max_copies" json:"max_copies"`
 	KeyFile      string     `toml:"key_file" json:"key_file"`
 }
 
@@ -121,6 +130,8 @@ func (c Config) Check() error {
 		return errors.New("no store is named; give --store PATH")
 	case min(c.Size, c.Limits.Buffers, c.Limits.Metadata) < 0 || c.Limits.Connections < 0:
 		return errors.New("a size or a limit cannot be negative")
+	case min(c.ScrubEvery.Duration, c.Handover.Duration) < 0:
+		return errors.New("a duration cannot be negative")
 	}
 	if err := cmp.Or(listenErr, c.Limits.checkMemory(), c.checkMember(), pairErr, err); err != nil {
 		return err
@@ -163,7 +174,7 @@ func (c Config) stackConfig(log *slog.Logger) (stack.Config, error) {
 		return stack.Config{}, err
 	}
 	config := server.Config{
-		Cluster:                 server.Cluster{Key: clusterKey, NoData: c.NoData},
+		Cluster:                 server.Cluster{Key: clusterKey, NoData: c.NoData, RebuildAfter: c.RebuildAfter.Duration},
 		Lease:                   c.Lease.Duration,
 		Grace:                   c.Grace.Duration,
 		ReadAfterWriteIsDurable: c.ReadAfterWriteIsDurable,
@@ -179,11 +190,14 @@ func (c Config) stackConfig(log *slog.Logger) (stack.Config, error) {
 		if key != nil && bytes.Equal(key, clusterKey) {
 			return stack.Config{}, fmt.Errorf("%s holds the cluster key, which mounts must not have; give the export a key of its own", e.KeyFile)
 		}
-		export := server.Export{Name: strings.Trim(e.Name, "/"), ReadOnly: e.ReadOnly, NoRootSquash: e.NoRootSquash, QuotaBytes: int64(e.Quota), Key: key}
+		export := server.Export{
+			Name: strings.Trim(e.Name, "/"), ReadOnly: e.ReadOnly, NoRootSquash: e.NoRootSquash, Key: key,
+			QuotaBytes: int64(e.Quota), Copies: e.Copies, MaxCopies: e.MaxCopies,
+		}
 		for _, network := range e.Allow {
 			export.Allow = append(export.Allow, network.Prefix)
 		}
 		config.Exports = append(config.Exports, export)
 	}
-	return stack.Config{Server: config, MetadataBytes: int64(c.Limits.Metadata)}, nil
+	return stack.Config{Server: config, MetadataBytes: int64(c.Limits.Metadata), ScrubEvery: cmp.Or(c.ScrubEvery.Duration, defaultScrubEvery)}, nil
 }

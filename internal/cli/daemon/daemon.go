@@ -15,6 +15,7 @@ import (
 	"github.com/crfs/crfs/internal/cli/control"
 	"github.com/crfs/crfs/internal/cli/monitor"
 	"github.com/crfs/crfs/internal/cli/stack"
+	"github.com/crfs/crfs/internal/rpc/crfsproto"
 	"github.com/crfs/crfs/internal/rpc/oncrpc"
 	"github.com/crfs/crfs/internal/rpc/portmap"
 )
@@ -37,6 +38,16 @@ type Daemon struct {
 // Start returns once the server answers. If it fails, it has created nothing.
 // A data server waits for its name server until ctx ends.
 func Start(ctx context.Context, config Config, log *slog.Logger) (*Daemon, error) {
+	d, err := start(ctx, config, log)
+	if config.Ephemeral && errors.Is(err, crfsproto.ErrRetired) {
+		if err = stack.Discard(config.Store); err == nil {
+			return start(ctx, config, log)
+		}
+	}
+	return d, err
+}
+
+func start(ctx context.Context, config Config, log *slog.Logger) (*Daemon, error) {
 	if err := config.Check(); err != nil {
 		return nil, err
 	}
@@ -137,7 +148,12 @@ func (d *Daemon) Done() <-chan struct{} {
 // Close stops the server. Clients keep their sessions for its next start.
 func (d *Daemon) Close() error {
 	d.unregister()
-	return errors.Join(d.replica.stop(), d.stopAnswering(), d.stack.Close())
+	spent := d.config.Ephemeral && d.stack.Serving().Data.Retired()
+	err := errors.Join(d.replica.stop(), d.stopAnswering(), d.stack.Close())
+	if spent && err == nil {
+		return stack.Discard(d.config.Store)
+	}
+	return err
 }
 
 // stopAnswering closes the operator's ways in.

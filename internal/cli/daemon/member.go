@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -18,21 +19,23 @@ func (c Config) isDataServer() bool { return len(c.Join) > 0 }
 // checkMember reports a mistake in the settings that make a data server.
 func (c Config) checkMember() error {
 	if !c.isDataServer() {
-		if len(c.Advertise) > 0 || c.FailureDomain != "" || c.AcceptOlderNameServer {
-			return errors.New("--advertise, --failure-domain and --accept-older-name-server are for a data server; give --join too, or leave them out")
+		if len(c.Advertise) > 0 || c.FailureDomain != "" || c.AcceptOlderNameServer || c.Ephemeral || c.NoHandover || c.Handover.Duration != 0 {
+			return errors.New("--advertise, --failure-domain, --ephemeral, --handover and --accept-older-name-server are for a data server; give --join too, or leave them out")
 		}
 		return nil
 	}
 	hasRules := func(e Export) bool {
-		return e.Name != "" || len(e.Allow) > 0 || e.ReadOnly || e.NoRootSquash || e.Quota != 0 || e.KeyFile != ""
+		return e.Name != "" || len(e.Allow) > 0 || e.ReadOnly || e.NoRootSquash || e.Quota != 0 || e.KeyFile != "" || e.Copies+e.MaxCopies != 0
 	}
 	switch {
 	case c.ClusterKeyFile == "":
 		return errors.New("--join needs --cluster-key-file, with a copy of the name server's")
+	case c.Ephemeral && c.Size == 0:
+		return errors.New("an ephemeral server makes a new store at each start; give it a --size")
 	case len(c.Listen) == 0:
 		return errors.New("a data server needs a --listen that the mounts can reach")
-	case c.NoData || c.Mirror != "" || len(c.Etcd) > 0 || c.FailoverTimeout.Duration != 0 || c.Drain != Drain{} || slices.ContainsFunc(c.Exports, hasRules):
-		return errors.New("a data server has no exports, mirror, drain or --no-data of its own; set those on the name server")
+	case c.NoData || c.RebuildAfter.Duration != 0 || c.Mirror != "" || len(c.Etcd) > 0 || c.FailoverTimeout.Duration != 0 || c.Drain != Drain{} || slices.ContainsFunc(c.Exports, hasRules):
+		return errors.New("a data server has no exports, mirror, drain, --rebuild-after or --no-data of its own; set those on the name server")
 	case max(len(c.Advertise), len(c.Listen)) > crfsproto.MaxURLs:
 		return fmt.Errorf("a data server has at most %d URLs", crfsproto.MaxURLs)
 	case len(c.FailureDomain) > crfsproto.MaxText:
@@ -66,6 +69,16 @@ func (c Config) checkMemberURLs() error {
 func (d *Daemon) serveData(ctx context.Context, config stack.Config) error {
 	return d.stack.ServeData(ctx, config, dataserver.Config{
 		Key: config.Server.Cluster.Key, Join: d.config.Join, Advertise: d.advertised(), Domain: d.domain(),
-		AcceptOlder: d.config.AcceptOlderNameServer, Waiting: func(why error) { d.unjoined.Store(&why) },
+		Ephemeral: d.config.Ephemeral, AcceptOlder: d.config.AcceptOlderNameServer, Waiting: func(why error) { d.unjoined.Store(&why) },
 	})
+}
+
+// HandOver has the data that only this data server holds copied to others. It precedes Close.
+func (d *Daemon) HandOver() {
+	if !d.config.isDataServer() || d.config.NoHandover {
+		return
+	}
+	if err := d.stack.Serving().Data.Leave(cmp.Or(d.config.Handover.Duration, defaultHandover)); err != nil {
+		d.log.Warn("stopping with data that may be only here; keep this store", "why", err)
+	}
 }

@@ -146,7 +146,7 @@ type replicaServer struct {
 
 func (s replicaServer) InUse() []medium.Range { return s.store.InUse() }
 
-func (s replicaServer) Scrub(ctx context.Context) { scrub(ctx, s.store) }
+func (s replicaServer) Scrub(ctx context.Context) { s.store.Scrub(ctx) }
 
 func (s replicaServer) Close() error { return s.stack.CloseStore() }
 

@@ -37,6 +37,9 @@ type Status struct {
 	Store      string   `json:"store"`
 	Mirror     string   `json:"mirror,omitempty"`      // how it stands with the other of its pair
 	NameServer []string `json:"name_server,omitempty"` // of a data server
+	// ShortFiles have fewer copies than their policy asks for. For DegradedFiles of them, no more can be made.
+	ShortFiles    int `json:"files_short_of_copies"`
+	DegradedFiles int `json:"files_degraded"`
 	// Servers is this server and, after a name server, its data servers.
 	Servers []cluster.Server `json:"servers"`
 }
@@ -85,6 +88,8 @@ func (d *Daemon) status() Status {
 			self.ID = opened.Data.ID()
 		} else {
 			others = opened.Server.DataServers().Servers()
+			all := opened.Server.DataServers().Stats()
+			status.ShortFiles, status.DegradedFiles = all.ShortFiles, all.DegradedFiles
 		}
 	}
 	status.Servers = append([]cluster.Server{self}, others...)

@@ -77,3 +77,11 @@ func Explain(path string, err error) error {
 	}
 	return fmt.Errorf("%s: %w", path, err)
 }
+
+// Discard gives a store's space back: it removes a file, and empties a device.
+func Discard(path string) error {
+	if info, err := os.Lstat(path); err == nil && info.Mode().IsRegular() {
+		return os.Remove(path)
+	}
+	return Format(path, 0, true)
+}

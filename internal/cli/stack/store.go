@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"sync"
+	"time"
 
 	"github.com/crfs/crfs/internal/store/dataserver"
 	"github.com/crfs/crfs/internal/store/medium"
@@ -17,6 +18,7 @@ import (
 type Config struct {
 	Server        server.Config
 	MetadataBytes int64
+	ScrubEvery    time.Duration
 
 	private bool // the only client is in this process
 }
@@ -56,7 +58,7 @@ func (s *Stack) setServing(opened *Store) {
 }
 
 func (c Config) options(accept func(persist.Info) error) persist.Options {
-	return persist.Options{Log: c.Server.Logger, MetadataBytes: c.MetadataBytes, Accept: accept}
+	return persist.Options{Log: c.Server.Logger, MetadataBytes: c.MetadataBytes, ScrubEvery: c.ScrubEvery, Accept: accept}
 }
 
 // ServeData joins a cluster, for which it waits until ctx ends, and serves the

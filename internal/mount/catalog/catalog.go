@@ -34,6 +34,32 @@ type Catalog struct {
 	Began time.Time
 }
 
+func (c Catalog) call(ctx context.Context, dir, copyPath string, request vfs.CheckpointRequest) (vfs.CheckpointReply, error) {
+	request.Extended = true
+	return c.Call(ctx, dir, copyPath, request)
+}
+
+// Policy returns the policy of parent.
+func (c Catalog) Policy(ctx context.Context, parent string) (vfs.CheckpointReply, error) {
+	return c.call(ctx, parent, "", vfs.CheckpointRequest{Op: vfs.OpGetPolicy})
+}
+
+// SetPolicy replaces the policy of parent, unless the server would ignore some of it.
+func (c Catalog) SetPolicy(ctx context.Context, parent string, policy vfs.Policy) (vfs.CheckpointReply, error) {
+	released := vfs.Policy{Keep: policy.Keep, PruneDrain: policy.PruneDrain, CommitOn: policy.CommitOn, CommitOnRename: policy.CommitOnRename}
+	if policy.Copies < 0 || policy.Copies > vfs.MaxCopies {
+		return vfs.CheckpointReply{}, vfs.Errorf(syscall.EINVAL, "a file has from 1 to %d copies", vfs.MaxCopies)
+	}
+	if policy != released {
+		if reply, err := c.Policy(ctx, parent); err != nil || !reply.Extended {
+			return reply, cmp.Or(err, errOlder)
+		}
+	}
+	return c.call(ctx, parent, "", vfs.CheckpointRequest{Op: vfs.OpSetPolicy, Policy: policy})
+}
+
+var errOlder = vfs.Errorf(syscall.EOPNOTSUPP, "the server or the mount is too old for that; upgrade them")
+
 func (c Catalog) report(task string, doneBytes, totalBytes int64) {
 	if c.Progress != nil {
 		c.Progress(task, doneBytes, totalBytes)
@@ -57,7 +83,7 @@ func Join(parent, name string) string { return strings.TrimRight(parent, "/") + 
 
 // one makes a request that describes a directory.
 func (c Catalog) one(ctx context.Context, dir, copyPath string, request vfs.CheckpointRequest) (vfs.Checkpoint, error) {
-	reply, err := c.Call(ctx, dir, copyPath, request)
+	reply, err := c.call(ctx, dir, copyPath, request)
 	if err != nil {
 		return vfs.Checkpoint{}, err
 	}
@@ -70,6 +96,11 @@ func (c Catalog) one(ctx context.Context, dir, copyPath string, request vfs.Chec
 // Examine describes dir.
 func (c Catalog) Examine(ctx context.Context, dir string) (vfs.Checkpoint, error) {
 	return c.one(ctx, dir, "", vfs.CheckpointRequest{Op: vfs.OpExamine, Sizes: true})
+}
+
+// probe is Examine, but believes only the data servers that answer after began.
+func (c Catalog) probe(ctx context.Context, dir string, began time.Time, sizes bool) (vfs.Checkpoint, error) {
+	return c.one(ctx, dir, "", vfs.CheckpointRequest{Op: vfs.OpExamine, Sizes: sizes, Probe: true, Cookie: uint64(time.Since(began))})
 }
 
 // Commit seals dir. It retries for up to wait while files are open for writing, and
@@ -130,7 +161,7 @@ type Listing struct {
 func (c Catalog) List(ctx context.Context, parent string, sizes bool) (Listing, error) {
 	var listing Listing
 	for request := (vfs.CheckpointRequest{Op: vfs.OpList, Sizes: sizes}); ; {
-		reply, err := c.Call(ctx, parent, "", request)
+		reply, err := c.call(ctx, parent, "", request)
 		if err != nil {
 			return Listing{}, err
 		}
@@ -155,7 +186,7 @@ func (c Catalog) Verify(ctx context.Context, dir string, manifest bool) (files [
 	whole := func(file vfs.CheckedFile) bool { return file.Problem == "" }
 	err = poll(ctx, func() (bool, error) {
 		for {
-			reply, err := c.Call(ctx, dir, "", request)
+			reply, err := c.call(ctx, dir, "", request)
 			if errors.Is(err, syscall.ENODATA) {
 				err = ErrNotCommitted
 			}
@@ -183,16 +214,9 @@ func (c Catalog) Verify(ctx context.Context, dir string, manifest bool) (files [
 var ErrNoDrain = errors.New("the server has no drain; start crfsd with --drain")
 
 // Wait returns once dir has drained. If ctx ends first, it returns what it last saw.
-func (c Catalog) Wait(ctx context.Context, dir string) (seen vfs.Checkpoint, err error) {
-	err = poll(ctx, func() (bool, error) {
-		now, err := c.Examine(ctx, dir)
-		if errors.Is(err, syscall.ENOENT) && seen.Order != 0 {
-			dir, now, err = c.follow(ctx, dir, seen.Order)
-		}
-		if err != nil {
-			return false, err
-		}
-		switch seen = now; {
+func (c Catalog) Wait(ctx context.Context, dir string) (vfs.Checkpoint, error) {
+	return c.await(ctx, dir, func(now vfs.Checkpoint) (bool, error) {
+		switch {
 		case now.State == vfs.Draining:
 			c.report(strings.TrimSuffix("draining: "+now.Problem, ": "), now.DrainedBytes, now.Bytes)
 			return false, nil
@@ -200,6 +224,32 @@ func (c Catalog) Wait(ctx context.Context, dir string) (seen vfs.Checkpoint, err
 			return true, nil
 		}
 		return false, cmp.Or(usable(now), ErrNoDrain)
+	})
+}
+
+// WaitProtected is Wait, but also returns once dir has all its copies.
+func (c Catalog) WaitProtected(ctx context.Context, dir string) (vfs.Checkpoint, error) {
+	return c.await(ctx, dir, func(now vfs.Checkpoint) (bool, error) {
+		if usable(now) == nil && now.WantedCopies == 0 {
+			return false, errOlder
+		}
+		c.report(strings.TrimSuffix(fmt.Sprintf("%d of %d copies: %s", now.Copies, now.WantedCopies, now.Problem), ": "), 0, 0)
+		return now.Protected, usable(now)
+	})
+}
+
+func (c Catalog) await(ctx context.Context, dir string, done func(vfs.Checkpoint) (bool, error)) (seen vfs.Checkpoint, err error) {
+	began := time.Now()
+	err = poll(ctx, func() (bool, error) {
+		now, err := c.probe(ctx, dir, began, true)
+		if errors.Is(err, syscall.ENOENT) && seen.Order != 0 {
+			dir, now, err = c.follow(ctx, dir, seen.Order)
+		}
+		if err != nil {
+			return false, err
+		}
+		seen = now
+		return done(now)
 	})
 	return seen, err
 }
@@ -213,5 +263,5 @@ func (c Catalog) follow(ctx context.Context, dir string, order uint64) (string, 
 			return Join(parent, cp.Name), cp, nil
 		}
 	}
-	return dir, vfs.Checkpoint{}, cmp.Or(err, errors.New("it was moved or removed before it was seen to drain"))
+	return dir, vfs.Checkpoint{}, cmp.Or(err, errors.New("it was moved or removed before the wait was over"))
 }

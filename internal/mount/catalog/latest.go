@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"syscall"
+	"time"
 
 	"github.com/crfs/crfs/internal/vfs"
 )
@@ -26,7 +27,7 @@ const attempts = 10
 // Choice is the checkpoint to restart from, and what was passed over.
 type Choice struct {
 	Checkpoint vfs.Checkpoint
-	Damaged    []vfs.Checkpoint // newer ones, newest first
+	Skipped    []vfs.Checkpoint // newer ones that are damaged or unreadable, newest first
 	InUse      []vfs.Checkpoint // directories that were not set aside, with why as their Problem
 }
 
@@ -54,25 +55,36 @@ func (c Catalog) choose(ctx context.Context, parent string, verify bool) (choice
 	if err != nil && !errors.Is(err, syscall.ENOENT) {
 		return choice, err
 	}
-	missing := err != nil
+	missing, began := err != nil, time.Now()
 	for _, cp := range slices.Backward(listing.Checkpoints) {
+		if usable(cp) == nil {
+			if cp, err = c.probed(ctx, parent, cp, began); err != nil {
+				return choice, err
+			}
+		}
+		if cp.Unreadable {
+			choice.Skipped = append(choice.Skipped, cp)
+			continue
+		}
 		if cp.Order != 0 && verify && !vfs.IsSetAside(cp.Name) {
 			if cp, err = c.verified(ctx, parent, cp); err != nil {
 				return choice, err
 			}
 		}
 		if cp.State == vfs.Damaged {
-			choice.Damaged = append(choice.Damaged, cp)
+			choice.Skipped = append(choice.Skipped, cp)
 		} else if cp.State != vfs.Uncommitted {
 			// Adoption goes newest first, so even half done it has hidden nothing newer.
 			choice.Checkpoint = cp
 			return choice, nil
 		}
 	}
-	switch {
+	switch away := slices.IndexFunc(choice.Skipped, func(cp vfs.Checkpoint) bool { return cp.Unreadable }); {
 	case adoptionProblem != "":
 		return choice, vfs.Errorf(vfs.ErrDrainAway, "the drain may hold checkpoints, and cannot be read: %s", adoptionProblem)
-	case len(choice.Damaged) > 0:
+	case away >= 0:
+		return choice, vfs.Errorf(syscall.EHOSTUNREACH, "no checkpoint can be read whole for now: %s", choice.Skipped[away].Problem)
+	case len(choice.Skipped) > 0:
 		return choice, fmt.Errorf("every checkpoint is %w; see 'crfs list'", ErrDamaged)
 	case missing:
 		return choice, fmt.Errorf("%w: the directory does not exist", ErrNone)
@@ -84,13 +96,27 @@ func (c Catalog) choose(ctx context.Context, parent string, verify bool) (choice
 // a problem with that.
 func (c Catalog) awaitAdoption(ctx context.Context) (problem string, err error) {
 	err = poll(ctx, func() (bool, error) {
-		reply, err := c.Call(ctx, "/", "", vfs.CheckpointRequest{Op: vfs.OpExamine})
+		reply, err := c.call(ctx, "/", "", vfs.CheckpointRequest{Op: vfs.OpExamine})
 		if problem = reply.AdoptionProblem; reply.Adopting {
 			c.report("the server is reading the drain", 0, 0)
 		}
 		return !reply.Adopting || problem != "", err
 	})
 	return problem, err
+}
+
+// probed returns cp once its data servers have answered, or have had their time.
+func (c Catalog) probed(ctx context.Context, parent string, cp vfs.Checkpoint, began time.Time) (now vfs.Checkpoint, err error) {
+	err = poll(ctx, func() (bool, error) {
+		if now, err = c.probe(ctx, Join(parent, cp.Name), began, false); now.Pending && time.Since(began) > time.Second {
+			c.report("waiting: "+now.Problem, 0, 0)
+		}
+		return !now.Pending, err
+	})
+	if errors.Is(err, syscall.ENOENT) || errors.Is(err, syscall.ESTALE) || err == nil && now.Order != cp.Order {
+		err = errOvertaken
+	}
+	return now, err
 }
 
 // verified returns cp as it is after a verification.
@@ -123,7 +149,7 @@ func (c Catalog) LatestAlone(ctx context.Context, parent string, verify bool) (c
 		if choice, verdict = c.Latest(ctx, parent, verify); !IsVerdict(verdict) {
 			return choice, moves, verdict
 		}
-		more, inUse, err := c.setAside(ctx, parent)
+		more, inUse, err := c.setAside(ctx, parent, choice.Skipped)
 		choice.InUse = inUse
 		if moves = append(moves, more...); err != nil {
 			return choice, moves, err
@@ -146,14 +172,15 @@ func IsVerdict(err error) bool {
 }
 
 // setAside hides the damaged and the uncommitted directories in parent, bar
-// those that are being written.
-func (c Catalog) setAside(ctx context.Context, parent string) (moves []Move, inUse []vfs.Checkpoint, err error) {
+// those that are being written, and the checkpoints that were found unreadable.
+func (c Catalog) setAside(ctx context.Context, parent string, skipped []vfs.Checkpoint) (moves []Move, inUse []vfs.Checkpoint, err error) {
 	listing, err := c.List(ctx, parent, false)
 	for _, cp := range listing.Checkpoints {
-		if usable(cp) == nil || vfs.IsSetAside(cp.Name) {
+		unreadable := slices.ContainsFunc(skipped, func(s vfs.Checkpoint) bool { return s.Unreadable && s.Order == cp.Order })
+		if usable(cp) == nil && !unreadable || vfs.IsSetAside(cp.Name) {
 			continue
 		}
-		moved, err := c.one(ctx, Join(parent, cp.Name), "", vfs.CheckpointRequest{Op: vfs.OpSetAside})
+		moved, err := c.one(ctx, Join(parent, cp.Name), "", vfs.CheckpointRequest{Op: vfs.OpSetAside, Probe: unreadable})
 		if errors.Is(err, syscall.ENOENT) {
 			continue // another rank was first
 		}

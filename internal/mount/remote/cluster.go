@@ -3,6 +3,7 @@ package remote
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 
 	"github.com/crfs/crfs/internal/rpc/crfsproto"
@@ -30,8 +31,8 @@ func (d directory) ask(c call) error {
 	return d.fs.tryRun(context.Background(), false, func(try attempt) error { return try.sendToNameServer(&c) })
 }
 
-func (d directory) Place() (placing crfsproto.Placing, err error) {
-	err = d.ask(call{Proc: crfsproto.ProcPlace, Results: &placing, MaxResults: crfsproto.MaxPlacingBytes})
+func (d directory) Place(near vfs.ServerID) (placing crfsproto.Placing, err error) {
+	err = d.ask(call{Proc: crfsproto.ProcPlace, Args: new(crfsproto.Server(near)), Results: &placing, MaxResults: crfsproto.MaxPlacingBytes})
 	return placing, err
 }
 
@@ -51,14 +52,45 @@ func (f *File) writeObject(batch vfs.Batch) (attr vfs.Attr, err error) {
 		attr, err = f.writeToServer(batch)
 		return err
 	}
-	publish := func(receipt crfsproto.Receipt) error {
-		args := crfsproto.PublishObject{ID: f.id, Time: batch.Time, Runs: vfs.Join(batch.Runs), Receipts: []crfsproto.Receipt{receipt}}
+	publish := func(receipts []crfsproto.Receipt) error {
+		args := crfsproto.PublishObject{ID: f.id, Time: batch.Time, Runs: vfs.Join(batch.Runs), Receipts: receipts}
 		return f.askNameServer(crfsproto.ProcPublishObject, true, &args, (*crfsproto.Attr)(&attr), 0)
 	}
-	if err = f.fs.objects.Put(batch, keep, publish); errors.Is(err, objects.ErrNoServer) || errors.Is(err, errLone) {
-		err = keep()
+	p := f.protection.Load()
+	if p == nil {
+		p = new(vfs.Protection)
+		if err = f.askNameServer(crfsproto.ProcProtection, false, new(crfsproto.OpenFile(f.id)), (*crfsproto.Protection)(p), 0); err == nil {
+			f.protection.Store(p)
+		}
 	}
+	if err == nil {
+		err = f.fs.objects.Put(batch, *p, keep, publish)
+	}
+	if errors.Is(err, crfsproto.ErrTooFewCopies) { // the policy may have changed
+		f.protection.Store(nil)
+		f.fs.objects.Refresh()
+	} else if !errors.Is(err, objects.ErrNoServer) && !errors.Is(err, errLone) {
+		return attr, err
+	}
+	err = keep()
 	return attr, err
+}
+
+// findLocal refuses a Local that is a mistake. One that does not answer may yet be started.
+func (fs *FS) findLocal(ctx context.Context) error {
+	if len(fs.options.Local) == 0 {
+		return nil
+	}
+	if !fs.inCluster() {
+		return fmt.Errorf("a local data server was named, but %w", errLone)
+	}
+	err := fs.objects.FindLocal(ctx)
+	if errors.Is(err, objects.ErrStranger) {
+		return fmt.Errorf("the local data server: %w", err)
+	} else if err != nil {
+		fs.log.Warn("this node's data server does not answer; it will be used once it does", "error", err)
+	}
+	return nil
 }
 
 func (f *File) askNameServer(proc crfsproto.Proc, changes bool, args, results xdr.Message, maxResults int) error {
@@ -96,7 +128,7 @@ func (s stream) TryRead(into []byte, offset int64) (int, error) {
 type mappedFile struct{ file *File }
 
 func (m mappedFile) Map(offset int64, length int) (mapped crfsproto.Map, err error) {
-	args := crfsproto.MapRange{ID: m.file.id, Offset: offset, Length: length}
+	args := crfsproto.MapRange{Range: crfsproto.Range{ID: m.file.id, Offset: offset, Length: length}, Near: m.file.fs.objects.Near()}
 	if err = m.file.askNameServer(crfsproto.ProcMap, false, &args, &mapped, crfsproto.MaxMapBytes); errors.Is(err, errLone) {
 		err = vfs.ErrLater // the next try uses READ
 	}

@@ -25,8 +25,9 @@ type File struct {
 	session uint64
 	grant   crfsproto.Grant
 
-	large     atomic.Bool  // it has been too long for a small file
-	awaySince atomic.Int64 // when transfers began to wait for a data server
+	large      atomic.Bool                    // it has been too long for a small file
+	protection atomic.Pointer[vfs.Protection] // nil until a write needs it
+	awaySince  atomic.Int64                   // when transfers began to wait for a data server
 
 	lost   atomic.Pointer[error]
 	closed atomic.Bool

@@ -23,7 +23,7 @@ func (fs *FS) ReachDataServers(ctx context.Context) (all []Reach, err error) {
 	if !fs.inCluster() {
 		return nil, nil
 	}
-	placing, err := directory{fs}.Place()
+	placing, err := directory{fs}.Place(fs.objects.Near())
 	if err != nil {
 		return nil, err
 	}

@@ -40,6 +40,8 @@ type Options struct {
 	Link link.Options
 	// Key is the export's shared key. With one, the server must prove it too.
 	Key []byte
+	// Local is the URLs of the data server on this node, if it has one.
+	Local []string
 	// Placement and Flush, if set, fail Dial on a server that cannot give them.
 	Placement transfer.Placement
 	Flush     transfer.FlushMode
@@ -89,7 +91,7 @@ func Dial(ctx context.Context, urls []link.URL, options Options) (*FS, error) {
 	fs.life, fs.end = context.WithCancelCause(context.Background())
 	options.Link.Meter = cmp.Or(options.Link.Meter, new(oncrpc.Meter)) // for the data servers too
 	fs.objects = objects.New(directory{fs}, objects.Options{
-		Rank: crfsproto.Client, Link: options.Link, Transfer: options.transfer(), Counters: &fs.counters.Counters,
+		Rank: crfsproto.Client, Link: options.Link, Transfer: options.transfer(), Counters: &fs.counters.Counters, Local: options.Local,
 	})
 	options.Link.OnConnect = fs.prepare
 	var err error
@@ -98,6 +100,9 @@ func Dial(ctx context.Context, urls []link.URL, options Options) (*FS, error) {
 		return nil, err
 	}
 	fs.renewer.Go(fs.renew)
+	if err := fs.findLocal(ctx); err != nil {
+		return nil, errors.Join(err, fs.Close())
+	}
 	return fs, nil
 }
 

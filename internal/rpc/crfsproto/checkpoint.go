@@ -29,6 +29,23 @@ func (r *CheckpointRequest) Code(c *xdr.Codec) {
 	c.Uint64(&r.Cookie)
 	c.Uint64(&r.Ticket)
 	codePolicy(c, &r.Policy)
+	if isExtended(c, &r.Extended) {
+		c.Bool(&r.Probe)
+		codeExtendedPolicy(c, &r.Policy)
+	}
+}
+
+// isExtended codes whether a message goes on past what the first release knows.
+func isExtended(c *xdr.Codec, extended *bool) bool {
+	if c.Decoding() {
+		*extended = hasNextField(c)
+	}
+	return *extended
+}
+
+func codeExtendedPolicy(c *xdr.Codec, p *vfs.Policy) {
+	xdr.Word(c, &p.Copies)
+	c.Bool(&p.LazyCopies)
 }
 
 // MaxResults bounds the CheckpointReply that answers r.
@@ -36,7 +53,7 @@ func (r *CheckpointRequest) MaxResults() int {
 	if r.Op == vfs.OpList || r.Op == vfs.OpVerify {
 		return 256 << 10
 	}
-	return maxPathBytes + 2048
+	return 3 * maxPathBytes
 }
 
 func codePolicy(c *xdr.Codec, p *vfs.Policy) {
@@ -59,6 +76,20 @@ func (r *CheckpointReply) Code(c *xdr.Codec) {
 	codeVerification(c, &r.Verification)
 	c.Bool(&r.Adopting)
 	text(c, &r.AdoptionProblem)
+	if !isExtended(c, &r.Extended) {
+		return
+	}
+	(*Protection)(&r.Protection).Code(c)
+	text(c, &r.Warning)
+	codeExtendedPolicy(c, &r.Policy)
+	for i := range r.Checkpoints {
+		cp := &r.Checkpoints[i]
+		xdr.Word(c, &cp.Copies)
+		xdr.Word(c, &cp.WantedCopies)
+		c.Bool(&cp.Protected)
+		c.Bool(&cp.Unreadable)
+		c.Bool(&cp.Pending)
+	}
 }
 
 func codeCheckpoint(c *xdr.Codec, cp *vfs.Checkpoint) {

@@ -19,10 +19,11 @@ const ClusterProgram = 0x2c524643
 
 // The cluster program's own procedures, for peers only.
 const (
-	ProcJoin Proc = 200 + iota // Join → Joined; to the name server
-	ProcSync                   // Sync → Report
-	ProcList                   // List → IDs
-	ProcPull                   // Pull → Receipt
+	ProcJoin  Proc = 200 + iota // Join → Joined; to the name server
+	ProcSync                    // Sync → Report
+	ProcList                    // List → IDs
+	ProcPull                    // Pull → Receipt
+	ProcLeave                   // Leave → Handover; to the name server
 )
 
 // ClusterPayloadAt is PayloadAt for the cluster program.
@@ -43,6 +44,7 @@ type Join struct {
 	Domain     string
 	Survives   string
 	TotalBytes int64
+	Ephemeral  bool // once it has left, it will not be back
 }
 
 func (j *Join) Code(c *xdr.Codec) {
@@ -53,6 +55,7 @@ func (j *Join) Code(c *xdr.Codec) {
 	text(c, &j.Domain)
 	text(c, &j.Survives)
 	c.Int64(&j.TotalBytes)
+	c.Bool(&j.Ephemeral)
 }
 
 // Joined is a data server's place.
@@ -122,12 +125,13 @@ type Report struct {
 	Writes                  uint32 // under way
 	Problem                 string // why it cannot take writes
 	// Fresh is objects written since the last report. With Forgot, some are left out for good.
-	Fresh  IDs
-	Forgot bool
+	Fresh   IDs
+	Forgot  bool
+	Damaged IDs // that it holds, and has found to be so
 }
 
 // MaxReportBytes bounds the encoding of a Report.
-const MaxReportBytes = 64 + MaxText + MaxIDsBytes
+const MaxReportBytes = 64 + MaxText + 2*MaxIDsBytes
 
 func (r *Report) Code(c *xdr.Codec) {
 	c.Uint64(&r.Boot)
@@ -139,6 +143,7 @@ func (r *Report) Code(c *xdr.Codec) {
 	text(c, &r.Problem)
 	r.Fresh.Code(c)
 	c.Bool(&r.Forgot)
+	r.Damaged.Code(c)
 }
 
 // List asks for a data server's objects, in order.
@@ -152,13 +157,39 @@ func (l *List) Code(c *xdr.Codec) {
 	xdr.Word(c, &l.Count)
 }
 
-// Pull has a data server fetch an object from another, and keep it under a new ID.
+// Pull has a data server fetch an object from the first of some others that has it, and keep it under a new ID.
 type Pull struct {
-	From Source
+	From []Source
 	ID   vfs.ObjectID
 }
 
 func (p *Pull) Code(c *xdr.Codec) {
-	p.From.Code(c)
+	xdr.Array(c, &p.From, vfs.MaxCopies, func(c *xdr.Codec, s *Source) { s.Code(c) })
 	xdr.Hyper(c, &p.ID)
+}
+
+// Leave says that a data server is about to stop. It is repeated until the Handover is done.
+type Leave struct {
+	Server vfs.ServerID
+	Boot   uint64
+	Last   bool // its time is up
+}
+
+func (l *Leave) Code(c *xdr.Codec) {
+	xdr.Word(c, &l.Server)
+	c.Uint64(&l.Boot)
+	c.Bool(&l.Last)
+}
+
+// Handover is how far a server that is leaving has come.
+type Handover struct {
+	Done    bool // nothing more can be handed over
+	Sole    bool // it has data that no other server does
+	Retired bool
+}
+
+func (h *Handover) Code(c *xdr.Codec) {
+	c.Bool(&h.Done)
+	c.Bool(&h.Sole)
+	c.Bool(&h.Retired)
 }

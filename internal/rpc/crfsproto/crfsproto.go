@@ -72,10 +72,11 @@ const (
 	ProcRelease // Release → None
 
 	// These need the feature Objects.
-	ProcPlace         // None → Placing
+	ProcPlace         // Server → Placing; the argument is the caller's own node's, or 0
 	ProcAddress       // Server → Address
 	ProcPublishObject // PublishObject → Attr
 	ProcMap           // MapRange → Map
+	ProcProtection    // OpenFile → Protection
 )
 
 // Procedure returns the full name of p.

@@ -14,7 +14,7 @@ const (
 	ProcCheck                      // Source → None
 
 	// These go to the name server. Their ID is the ticket of a PUT_PIECE under way.
-	ProcMapPiece  // Range → Map
+	ProcMapPiece  // MapRange → Map
 	ProcReadPiece // Range → Blob
 )
 

@@ -18,6 +18,9 @@ var ErrNoLease = errors.New("no lease is available")
 // ErrNotGranted refuses an object whose ID was used, or has lapsed. Its bytes must be written again.
 var ErrNotGranted = errors.New("the object's ID is no longer granted")
 
+// ErrTooFewCopies refuses an object that could have had more. Its bytes must be written again.
+var ErrTooFewCopies = errors.New("the file needs more copies")
+
 // Why a data server and a name server part.
 var (
 	ErrRetired         = errors.New("this data server has been retired; to use its store again, run 'crfsd format --force' on it")
@@ -26,7 +29,7 @@ var (
 )
 
 // kinds numbers the sentinel errors that survive the wire. Only append to it.
-var kinds = []error{nil, vfs.ErrChecksum, vfs.ErrLater, vfs.ErrSessionLost, ErrNoLease, ErrNotGranted, vfs.ErrNoObject, ErrRetired}
+var kinds = []error{nil, vfs.ErrChecksum, vfs.ErrLater, vfs.ErrSessionLost, ErrNoLease, ErrNotGranted, vfs.ErrNoObject, ErrRetired, ErrTooFewCopies}
 
 // errnos numbers the errors of the wire as most of Linux's architectures do.
 // Any other travels as EIO, with its text.

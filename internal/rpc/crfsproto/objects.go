@@ -54,6 +54,7 @@ func (r *Receipt) Code(c *xdr.Codec) {
 // Offer is a server that takes new data. The name server takes it by WRITE.
 type Offer struct {
 	Server    vfs.ServerID
+	Domain    uint32 // equal for servers that fail together
 	FreeBytes int64
 	Weight    uint32 // its share of the writes, beside the others'
 }
@@ -65,12 +66,13 @@ type Placing struct {
 }
 
 // MaxPlacingBytes bounds the encoding of a Placing.
-const MaxPlacingBytes = rightBytes + 4 + 16*MaxOffers
+const MaxPlacingBytes = rightBytes + 4 + 20*MaxOffers
 
 func (p *Placing) Code(c *xdr.Codec) {
 	p.Right.Code(c)
 	xdr.Array(c, &p.Offers, MaxOffers, func(c *xdr.Codec, o *Offer) {
 		xdr.Word(c, &o.Server)
+		c.Uint32(&o.Domain)
 		c.Int64(&o.FreeBytes)
 		c.Uint32(&o.Weight)
 	})
@@ -111,6 +113,32 @@ func (p *PublishObject) Code(c *xdr.Codec) {
 	xdr.Array(c, &p.Receipts, vfs.MaxCopies, func(c *xdr.Codec, r *Receipt) { r.Code(c) })
 }
 
+// OpenFile names an open file.
+type OpenFile OpenID
+
+func (f *OpenFile) Code(c *xdr.Codec) { xdr.Hyper(c, f) }
+
+// Protection is how a file's data is to be kept.
+type Protection vfs.Protection
+
+func (p *Protection) Code(c *xdr.Codec) {
+	xdr.Word(c, &p.Copies)
+	if c.Bool(&p.Lazy); c.Decoding() && p.Copies > vfs.MaxCopies {
+		c.Fail("too many copies")
+	}
+}
+
+// Greeting is the cluster program's Challenge. It says which server this claims to be.
+type Greeting struct {
+	Challenge
+	Server vfs.ServerID
+}
+
+func (g *Greeting) Code(c *xdr.Codec) {
+	g.Challenge.Code(c)
+	xdr.Word(c, &g.Server)
+}
+
 // Source is a copy to read from.
 type Source struct {
 	Server vfs.ServerID
@@ -139,11 +167,15 @@ type Map struct {
 // MaxMapLength is the most bytes that one MAP describes.
 const MaxMapLength = 32 << 20
 
-// MapRange asks where some bytes of an open file are. Unlike a Range it may be longer than a batch.
-type MapRange Range
+// MapRange asks where some bytes of an open file are.
+type MapRange struct {
+	Range
+	Near vfs.ServerID // the data server on the caller's node, or 0
+}
 
 func (r *MapRange) Code(c *xdr.Codec) {
 	xdr.Hyper(c, &r.ID)
+	xdr.Word(c, &r.Near)
 	c.Int64(&r.Offset)
 	if xdr.Word(c, &r.Length); c.Decoding() && r.Length > MaxMapLength {
 		c.Fail("a map is too long")

@@ -11,6 +11,7 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"slices"
 	"strconv"
 	"sync"
 	"sync/atomic"
@@ -43,7 +44,7 @@ const (
 
 // Directory is the name server, as far as a Client needs it.
 type Directory interface {
-	Place() (crfsproto.Placing, error)
+	Place(near vfs.ServerID) (crfsproto.Placing, error)
 	Address(vfs.ServerID) (crfsproto.Address, error)
 }
 
@@ -53,6 +54,7 @@ type Options struct {
 	Link     link.Options
 	Transfer transfer.Options
 	Counters *transfer.Counters // may be nil
+	Local    []string           // the URLs of the data server on this node, if it has one
 }
 
 // Client is safe for concurrent use.
@@ -63,6 +65,7 @@ type Client struct {
 	life      context.Context
 	end       context.CancelFunc
 	dials     singleflight.Group
+	local     localServer
 
 	maxObjectBytes                       atomic.Int64
 	writtenBytes, readBytes, failures    atomic.Uint64
@@ -99,6 +102,7 @@ type Stats struct {
 	Dials            uint64 `json:"dials_total" help:"Connections made to data servers."`
 	WrittenBytes     uint64 `json:"written_bytes_total" help:"Bytes written to data servers."`
 	ReadBytes        uint64 `json:"read_bytes_total" help:"Bytes read from data servers."`
+	LocalServer      int    `json:"local_server" help:"The number of the data server on this node, or 0 if none answers."`
 	Failures         uint64 `json:"failures_total" help:"Calls to data servers that failed or took too long."`
 	RedirectedWrites uint64 `json:"redirected_writes_total" help:"Chunks that were written again, to another server."`
 	RelayedReads     uint64 `json:"relayed_reads_total" help:"Reads that a data server failed, and that went to the name server."`
@@ -135,7 +139,7 @@ func (c *Client) Stats() Stats {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return Stats{
-		Connections: c.connections, Dials: c.made.Load(), WrittenBytes: c.writtenBytes.Load(), ReadBytes: c.readBytes.Load(),
+		LocalServer: int(c.local.id()), Connections: c.connections, Dials: c.made.Load(), WrittenBytes: c.writtenBytes.Load(), ReadBytes: c.readBytes.Load(),
 		Failures: c.failures.Load(), RedirectedWrites: c.redirectedWrites.Load(), RelayedReads: c.relayedReads.Load(),
 	}
 }
@@ -261,6 +265,9 @@ func (c *Client) dial(s *server) (*Conn, error) {
 	address, err := c.directory.Address(s.id)
 	if err != nil {
 		return nil, err
+	}
+	if s.id == c.local.id() {
+		address.URLs = slices.Concat(c.options.Local, address.URLs)
 	}
 	if conn, err = Dial(c.life, address, c.options); err != nil {
 		return nil, err

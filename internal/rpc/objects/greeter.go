@@ -24,11 +24,11 @@ type handshake struct {
 }
 
 // Hello serves HELLO.
-func (g *Greeter) Hello(args *crfsproto.Hello) *crfsproto.Challenge {
+func (g *Greeter) Hello(args *crfsproto.Hello) *crfsproto.Greeting {
 	h := &handshake{hello: *args}
 	rand.Read(h.nonce[:])
 	g.begun.Store(h)
-	return &crfsproto.Challenge{Nonce: h.nonce, NeedsKey: true}
+	return &crfsproto.Greeting{Challenge: crfsproto.Challenge{Nonce: h.nonce, NeedsKey: true}, Server: g.Server}
 }
 
 // Attach checks the caller's proof, and returns the server's.

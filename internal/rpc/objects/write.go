@@ -1,11 +1,13 @@
 package objects
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"math/rand/v2"
 	"slices"
+	"sync"
 	"syscall"
 	"time"
 
@@ -36,6 +38,7 @@ type placer struct {
 // choice is where one try of a write goes.
 type choice struct {
 	server   *server
+	domain   uint32
 	right    crfsproto.Right
 	id       vfs.ObjectID
 	patience time.Duration // 0 if there is nowhere else to go
@@ -44,47 +47,74 @@ type choice struct {
 // MaxObjectBytes returns the most that every connection so far could carry in one call.
 func (c *Client) MaxObjectBytes() int { return int(c.maxObjectBytes.Load()) }
 
-// Put writes a batch to a data server and calls publish, whose error it returns.
-// If the name server is on offer it may call keep instead. A server that is
-// slow, full or away is passed over, so Put fails only with ErrNoServer, or
-// because the batch or the name server does.
-func (c *Client) Put(batch vfs.Batch, keep func() error, publish func(crfsproto.Receipt) error) error {
-	var tried []vfs.ServerID
-	failure := ErrNoServer
-	for lapses := 0; lapses < maxLapses; {
-		to, err := c.choose(len(batch.Data), tried)
-		if err != nil {
+// attempt is one try to store all the copies of a batch. The Client's mutex guards it.
+type attempt struct {
+	batch   vfs.Batch
+	mayKeep bool // the name server will do
+	tried   []vfs.ServerID
+	domains []uint32 // that have a copy, or are getting one
+	right   crfsproto.Right
+}
+
+// Put writes the copies of a batch that a write awaits, or as many as it can, and calls
+// publish, whose error it returns. If one copy is all that is wanted and the name server
+// is on offer, it may call keep instead. A server that is slow, full or away is passed
+// over, so Put fails only with ErrNoServer, or because the batch or the name server does.
+func (c *Client) Put(batch vfs.Batch, p vfs.Protection, keep func() error, publish func([]crfsproto.Receipt) error) error {
+	for lapses := range maxLapses {
+		if lapses > 0 {
+			c.redirectedWrites.Add(1)
+		}
+		a := &attempt{batch: batch, mayKeep: p.Copies <= 1}
+		receipts, err := c.putAll(a, p.Awaited(), keep)
+		if len(receipts) == 0 {
 			return err
 		}
-		if to.server == nil {
-			break
+		if err = publish(receipts); !errors.Is(err, crfsproto.ErrNotGranted) {
+			return err
 		}
-		if len(tried)+lapses > 0 {
+		c.forget(a.right)
+	}
+	return ErrNoServer
+}
+
+// putAll returns no receipts if keep has been called.
+func (c *Client) putAll(a *attempt, copies int, keep func() error) ([]crfsproto.Receipt, error) {
+	receipts, failures := make([]crfsproto.Receipt, copies), make([]error, copies)
+	var others sync.WaitGroup
+	for i := 1; i < copies; i++ {
+		others.Go(func() { receipts[i], failures[i] = c.putOne(a, keep) })
+	}
+	receipts[0], failures[0] = c.putOne(a, keep)
+	others.Wait()
+	if at := slices.IndexFunc(failures, func(err error) bool { return err != nil && !errors.Is(err, ErrNoServer) }); at >= 0 {
+		return nil, failures[at]
+	}
+	return slices.DeleteFunc(receipts, func(r crfsproto.Receipt) bool { return r.ID == 0 }), failures[0]
+}
+
+func (c *Client) putOne(a *attempt, keep func() error) (none crfsproto.Receipt, failure error) {
+	for first := true; ; first = false {
+		to, err := c.choose(a)
+		if err != nil || to.server == nil {
+			return none, cmp.Or(err, failure, ErrNoServer)
+		}
+		if !first {
 			c.redirectedWrites.Add(1)
 		}
 		if to.server.id == vfs.NameServer {
 			err = keep()
-			if c.finish(to, err); !errors.Is(err, syscall.ENOSPC) {
-				return err
+			if c.finish(a, to, err); !errors.Is(err, syscall.ENOSPC) {
+				return none, err
 			}
-			tried = append(tried, vfs.NameServer)
 			continue
 		}
-		receipt, err := c.write(to, batch)
-		switch c.finish(to, err); {
-		case errors.Is(err, vfs.ErrChecksum) && batch.Verify() != nil:
-			return err
-		case err != nil:
-			tried, failure = append(tried, to.server.id), fmt.Errorf("%w: server %d: %s", ErrNoServer, to.server.id, err.Error())
-			continue
+		receipt, err := c.write(to, a.batch)
+		if c.finish(a, to, err); err == nil || errors.Is(err, vfs.ErrChecksum) && a.batch.Verify() != nil {
+			return receipt, err
 		}
-		if err = publish(receipt); !errors.Is(err, crfsproto.ErrNotGranted) {
-			return err
-		}
-		lapses++
-		c.forget(to.right)
+		failure = fmt.Errorf("%w: server %d: %s", ErrNoServer, to.server.id, err.Error())
 	}
-	return failure
 }
 
 // Refresh has the next write ask the name server afresh where it may go.
@@ -103,7 +133,8 @@ func (c *Client) forget(right crfsproto.Right) {
 }
 
 // choose returns no server if none that is on offer will do.
-func (c *Client) choose(sizeBytes int, tried []vfs.ServerID) (choice, error) {
+func (c *Client) choose(a *attempt) (choice, error) {
+	sizeBytes, near := len(a.batch.Data), c.Near()
 	c.refreshing.Lock()
 	defer c.refreshing.Unlock()
 	c.mu.Lock()
@@ -111,7 +142,7 @@ func (c *Client) choose(sizeBytes int, tried []vfs.ServerID) (choice, error) {
 	p := &c.placer
 	if p.used == p.Right.Count || time.Since(p.asked) > placingLife {
 		c.mu.Unlock()
-		placing, err := c.directory.Place()
+		placing, err := c.directory.Place(near)
 		c.mu.Lock()
 		if err != nil {
 			return choice{}, err
@@ -124,11 +155,15 @@ func (c *Client) choose(sizeBytes int, tried []vfs.ServerID) (choice, error) {
 	for i := range p.Offers {
 		o := &p.Offers[i]
 		s := c.server(o.Server)
-		if o.FreeBytes < int64(sizeBytes) || s.shunned() || slices.Contains(tried, s.id) {
+		if o.FreeBytes < int64(sizeBytes) || s.shunned() || slices.Contains(a.tried, s.id) || slices.Contains(a.domains, o.Domain) || s.id == vfs.NameServer && !a.mayKeep {
 			continue
 		}
+		switch choices++; {
+		case best == nil, near != 0 && s.id == near:
+			best, offer = s, o
+		case near != 0 && best.id == near:
 		// Under load the quickest servers get the most. Otherwise the weights decide.
-		if choices++; best == nil || s.writes < best.writes || s.writes == best.writes && s.turn < best.turn {
+		case s.writes < best.writes || s.writes == best.writes && s.turn < best.turn:
 			best, offer = s, o
 		}
 	}
@@ -138,7 +173,8 @@ func (c *Client) choose(sizeBytes int, tried []vfs.ServerID) (choice, error) {
 	best.writes++
 	best.turn += float64(sizeBytes) / float64(max(offer.Weight, 1))
 	offer.FreeBytes -= int64(sizeBytes)
-	to := choice{server: best, right: p.Right, id: p.Right.ID + vfs.ObjectID(p.used)}
+	a.tried, a.domains, a.right = append(a.tried, best.id), append(a.domains, offer.Domain), p.Right
+	to := choice{server: best, domain: offer.Domain, right: p.Right, id: p.Right.ID + vfs.ObjectID(p.used)}
 	if p.used++; choices > 1 {
 		to.patience = max(minPatience, patienceFactor*p.typical)
 	}
@@ -166,10 +202,12 @@ func (c *Client) adopt(placing crfsproto.Placing) {
 	p.Placing, p.used, p.asked = placing, 0, time.Now()
 }
 
-func (c *Client) finish(to choice, err error) {
+func (c *Client) finish(a *attempt, to choice, err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	to.server.writes--
+	if to.server.writes--; err != nil {
+		a.domains = slices.DeleteFunc(a.domains, func(domain uint32) bool { return domain == to.domain })
+	}
 	if !errors.Is(err, syscall.ENOSPC) {
 		return
 	}

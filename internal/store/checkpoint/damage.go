@@ -35,7 +35,7 @@ func (s *Service) setDamage(cp checkpoint, problem string) error {
 }
 
 // Damaged implements persist.Tier.
-func (s *Service) Damaged(file vfs.Handle) {
+func (s *Service) Damaged(file vfs.Handle, _ int64) {
 	if known, _ := s.knownDamage.ContainsOrAdd(file, struct{}{}); !known {
 		s.markInBackground(func() error { return s.markHolders(file) })
 	}

@@ -16,7 +16,7 @@ const (
 
 var errStopWalk = errors.New("stop the walk")
 
-func (s *Service) examine(fs persist.Export, who vfs.Cred, dir vfs.Handle, sizes bool) (vfs.Checkpoint, error) {
+func (s *Service) examine(fs persist.Export, who vfs.Cred, dir vfs.Handle, request vfs.CheckpointRequest) (vfs.Checkpoint, error) {
 	at, err := locate(fs, dir)
 	if err != nil {
 		return vfs.Checkpoint{}, err
@@ -29,6 +29,9 @@ func (s *Service) examine(fs persist.Export, who vfs.Cred, dir vfs.Handle, sizes
 	cp, sealed := find(fs, dir)
 	if sealed {
 		s.describe(&described, cp, at)
+		if probe := request.Probe && request.Op == vfs.OpExamine; request.Extended && (request.Sizes || probe) {
+			s.describeCopies(&described, cp, probe, time.Duration(request.Cookie))
+		}
 	} else if fs.WithdrawnByRepair(dir) {
 		s.describeRepaired(&described, fs, dir)
 	} else {
@@ -39,9 +42,9 @@ func (s *Service) examine(fs persist.Export, who vfs.Cred, dir vfs.Handle, sizes
 		return described, nil
 	}
 	var total contents
-	if sizes && sealed {
+	if request.Sizes && sealed {
 		total, _ = s.contentsOf(cp) // or it has just been withdrawn
-	} else if sizes {
+	} else if request.Sizes {
 		total, _ = measure(fs, who, dir) // as much as can be seen of a tree that may be changing
 	}
 	described.Files, described.Bytes = total.files, total.bytes
@@ -90,7 +93,7 @@ func (s *Service) list(fs persist.Export, who vfs.Cred, request vfs.CheckpointRe
 	started := time.Now()
 	err = children(fs, who, request.Dir, request.Cookie, func(listed vfs.DirEntry, entry vfs.Entry) error {
 		if isDir(entry.Attr) && !isTemporary(listed.Name) {
-			described, err := s.examine(fs, who, entry.Handle, request.Sizes)
+			described, err := s.examine(fs, who, entry.Handle, request)
 			if err == nil {
 				described.Name = listed.Name
 				page = append(page, described)

@@ -31,10 +31,11 @@ type index struct {
 
 // exportIndex is an export's part of the index.
 type exportIndex struct {
-	fs       persist.Export
-	name     string
-	readOnly bool
-	count    int
+	fs        persist.Export
+	name      string
+	readOnly  bool
+	maxCopies int
+	count     int
 	// These have data that eviction can drop, now or once they have drained.
 	freeableBytes int64
 	unmeasured    int

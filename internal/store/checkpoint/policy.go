@@ -1,6 +1,7 @@
 package checkpoint
 
 import (
+	"cmp"
 	"path"
 	"strings"
 	"syscall"
@@ -54,19 +55,46 @@ func policyOver(fs persist.Export, dir vfs.Handle) policy {
 	return p
 }
 
-func getPolicy(fs persist.Export, dir vfs.Handle) (vfs.Policy, error) {
+func (s *Service) describePolicy(reply *vfs.CheckpointReply, fs persist.Export, dir vfs.Handle) error {
 	if _, err := fs.Lookup(root, dir, "."); err != nil {
-		return vfs.Policy{}, err
+		return err
 	}
 	p, err := readNote[policy](fs, dir, policyNote)
-	return p.public(), err
+	own, inForce, protectionErr := fs.Protection(dir)
+	reply.Policy, reply.Protection = p.public(), inForce
+	if reply.Policy.Copies, reply.Policy.LazyCopies = own.Copies, own.Lazy; inForce.Copies > 1 && s.store.OwnCopies() == 1 {
+		reply.Warning = UnmirroredNames
+	}
+	return cmp.Or(err, protectionErr)
+}
+
+// protect changes a directory's copies. They cost every writer beneath it, so only its owner may.
+func (s *Service) protect(fs persist.Export, who vfs.Cred, dir vfs.Entry, wanted vfs.Protection) error {
+	own, _, err := fs.Protection(dir.Handle)
+	domains, more := 1, wanted.Copies > own.Copies
+	if s.census != nil {
+		domains = max(1, s.census.Domains())
+	}
+	switch most := s.exportIndexOf(fs).maxCopies; {
+	case err != nil || own == wanted:
+		return err
+	case who.UID != 0 && who.UID != dir.Attr.UID:
+		return vfs.Errorf(syscall.EPERM, "only the directory's owner can change its copies")
+	case more && wanted.Copies > most:
+		return vfs.Errorf(syscall.EINVAL, "this export allows at most %d copies", most)
+	case more && wanted.Copies > 1 && s.census == nil:
+		return vfs.Errorf(syscall.EINVAL, "copies are kept on data servers, and this server has none; a --mirror gives a lone server its second copy")
+	case more && wanted.Copies > domains:
+		return vfs.Errorf(syscall.EINVAL, "%d copies need as many failure domains, and the data servers are in %d; add servers, or see their --failure-domain", wanted.Copies, domains)
+	}
+	return fs.Protect(dir.Handle, wanted)
 }
 
 func checkPolicy(p vfs.Policy) error {
 	_, patternErr := path.Match(p.CommitOnRename, "")
 	switch {
-	case p.Keep < 0:
-		return vfs.Errorf(syscall.EINVAL, "the number to keep cannot be negative")
+	case p.Keep < 0 || p.Copies < 0:
+		return vfs.Errorf(syscall.EINVAL, "the number to keep or of copies cannot be negative")
 	case p.PruneDrain && p.Keep == 0:
 		return vfs.Errorf(syscall.EINVAL, "the drain is pruned only of what retention removes; give a number to keep")
 	case p.CommitOn != "" && vfs.CheckName(p.CommitOn) != nil || vfs.IsDots(p.CommitOn):
@@ -77,7 +105,8 @@ func checkPolicy(p vfs.Policy) error {
 	return nil
 }
 
-func (s *Service) setPolicy(fs persist.Export, who vfs.Cred, dir vfs.Handle, wanted vfs.Policy) error {
+func (s *Service) setPolicy(fs persist.Export, who vfs.Cred, request vfs.CheckpointRequest) error {
+	dir, wanted := request.Dir, request.Policy
 	if err := checkPolicy(wanted); err != nil {
 		return err
 	}
@@ -97,8 +126,13 @@ func (s *Service) setPolicy(fs persist.Export, who vfs.Cred, dir vfs.Handle, wan
 	case len(old.Groups) > 0 && old.UID != who.UID:
 		return vfs.Errorf(syscall.EPERM, "user %d set this policy; only they or the directory's owner can change it", old.UID)
 	}
+	if request.Extended {
+		if err := s.protect(fs, who, parent, vfs.Protection{Copies: wanted.Copies, Lazy: wanted.LazyCopies}); err != nil {
+			return err
+		}
+	}
 	defer s.retainer.wake(dir)
-	if wanted == (vfs.Policy{}) {
+	if wanted.Copies, wanted.LazyCopies = 0, false; wanted == (vfs.Policy{}) {
 		return fs.SetNote(dir, policyNote, nil)
 	}
 	const maxGroups = 1024 // to fit a note

@@ -20,6 +20,7 @@ const (
 	// retentionTimeout lets a listing that follows a small commit show the
 	// policy's effect, and costs a large one next to nothing.
 	retentionTimeout = 100 * time.Millisecond
+	protectionPoll   = 250 * time.Millisecond
 )
 
 func (s *Service) awaitRetention(fs persist.Export, dir vfs.Handle) {
@@ -101,7 +102,7 @@ func (s *Service) expired(parent vfs.Entry, p policy) (newest checkpoint, expire
 func (s *Service) retain(ctx context.Context, dir vfs.Entry, p policy) error {
 	parent := dir.Handle
 	newest, expired := s.expired(dir, p)
-	if len(expired) == 0 {
+	if expired = s.spareUntilProtected(newest.fs, dir, p, expired); len(expired) == 0 {
 		return nil
 	}
 	if whole, err := s.checkIntact(ctx, newest); err != nil || !whole {
@@ -122,6 +123,31 @@ func (s *Service) retain(ctx context.Context, dir vfs.Entry, p policy) error {
 		}
 	}
 	return nil
+}
+
+// spareUntilProtected leaves only the checkpoints that are older than one which is
+// protected, and has the others looked at again.
+func (s *Service) spareUntilProtected(fs persist.Export, parent vfs.Entry, p policy, expired []checkpoint) []checkpoint {
+	if len(expired) == 0 {
+		return nil
+	}
+	if _, inForce, _ := fs.Protection(parent.Handle); s.census == nil || inForce.Copies == 1 {
+		return expired
+	}
+	last := s.lastProtected(withIndex(s, func(ix *index) (good []checkpoint) {
+		if f := ix.byParent[parent.Handle]; f != nil {
+			for _, e := range f.members {
+				if e.whole && !e.hidden() && p.governs(parent.Attr, e.rights) {
+					good = append(good, e.checkpoint)
+				}
+			}
+		}
+		return good
+	}))
+	if expired[len(expired)-1].rank() >= last {
+		s.retainer.wakeAfter(parent.Handle, protectionPoll)
+	}
+	return slices.DeleteFunc(expired, func(cp checkpoint) bool { return cp.rank() >= last })
 }
 
 // checkIntact marks a checkpoint that is not.

@@ -48,16 +48,20 @@ var root = vfs.Cred{}
 // Export is a tree that the service looks after.
 type Export struct {
 	persist.Export
-	ReadOnly bool // retention leaves it alone
+	ReadOnly  bool // retention leaves it alone
+	MaxCopies int  // that a policy may ask for; 0 is no limit
 }
 
 // Config says where checkpoints drain to. The zero value keeps them in the store.
 type Config struct {
 	Drain          *drain.Drain
-	BytesPerSecond int64  // 0 is no limit
-	Parallel       int    // files at once; 0 is the default
-	Movers         Movers // nil on a lone server
-	Log            *slog.Logger
+	BytesPerSecond int64 // 0 is no limit
+	Parallel       int   // files at once; 0 is the default
+	// Movers and Census are nil on a lone server. A probe waits at most Patience for a data server.
+	Movers   Movers
+	Census   Census
+	Patience time.Duration
+	Log      *slog.Logger
 	// Present reports whether a session's client may still be at work. If it is
 	// nil, every one may.
 	Present func(persist.SessionID) bool
@@ -69,6 +73,8 @@ type Service struct {
 	exports    []*exportIndex
 	drain      *drain.Drain // nil if there is none
 	movers     Movers
+	census     Census
+	patience   time.Duration
 	parallel   int
 	extraSlots chan struct{} // a semaphore that all copies share; see drain.Source
 	pacer      *pacer
@@ -89,6 +95,7 @@ type Service struct {
 	marking      sync.RWMutex // shared by the marks of damage that are under way
 	waits        *lru.Cache[commitID, waitingCommit]
 	fileTables   *lru.Cache[uint64, *fileTable] // by the seal's sequence
+	surveys      *lru.Cache[uint64, survey]     // likewise
 	knownDamage  *lru.Cache[vfs.Handle, struct{}]
 	unreadable   *lru.Cache[drain.ID, struct{}] // copies that have been logged as such
 	drainStatus  atomic.Pointer[drainStatus]
@@ -109,11 +116,12 @@ func Start(store *persist.Store, exports []Export, config Config) (*Service, err
 	s := &Service{
 		store: store, drain: config.Drain, movers: cmp.Or[Movers](config.Movers, noMovers{}),
 		parallel: cmp.Or(config.Parallel, defaultParallel), present: config.Present,
+		census: config.Census, patience: config.Patience, surveys: newCache[uint64, survey](),
 		log: cmp.Or(config.Log, slog.Default()), waits: newCache[commitID, waitingCommit](),
 		knownDamage: newCache[vfs.Handle, struct{}](), unreadable: newCache[drain.ID, struct{}](),
 	}
 	for _, e := range exports {
-		s.exports = append(s.exports, &exportIndex{fs: e.Export, name: e.Name(), readOnly: e.ReadOnly})
+		s.exports = append(s.exports, &exportIndex{fs: e.Export, name: e.Name(), readOnly: e.ReadOnly, maxCopies: cmp.Or(e.MaxCopies, vfs.MaxCopies)})
 	}
 	if s.present == nil {
 		s.present = func(persist.SessionID) bool { return true }
@@ -186,7 +194,7 @@ func (s *Service) Close() {
 // Serve answers one request. once holds its slot and sequence number, so that a
 // resent change takes no effect.
 func (s *Service) Serve(fs persist.Export, once persist.Request, who vfs.Cred, request vfs.CheckpointRequest) (reply vfs.CheckpointReply, err error) {
-	if request.Op == vfs.OpList || request.Op == vfs.OpExamine {
+	if reply.Extended = request.Extended; request.Op == vfs.OpList || request.Op == vfs.OpExamine {
 		// Asked first: an answer given during adoption must say so.
 		var problem error
 		if reply.Adopting, problem = s.mayLackCopies(fs); problem != nil {
@@ -202,12 +210,14 @@ func (s *Service) Serve(fs persist.Export, once persist.Request, who vfs.Cred, r
 	case vfs.OpVerify:
 		reply.Verification, reply.Cookie, err = s.pollVerification(fs, who, request)
 		return reply, err
-	case vfs.OpGetPolicy:
-		reply.Policy, err = getPolicy(fs, dir)
-		return reply, err
 	case vfs.OpSetPolicy:
-		reply.Policy = request.Policy
-		return reply, s.setPolicy(fs, who, dir, request.Policy)
+		if err := s.setPolicy(fs, who, request); err != nil {
+			return reply, err
+		}
+		fallthrough
+	case vfs.OpGetPolicy:
+		err = s.describePolicy(&reply, fs, dir)
+		return reply, err
 	case vfs.OpExamine:
 	case vfs.OpCommit:
 		err = s.tryExplicitCommit(fs.In(once), who, request)
@@ -217,14 +227,14 @@ func (s *Service) Serve(fs persist.Export, once persist.Request, who vfs.Cred, r
 	case vfs.OpSnapshot, vfs.OpRestore:
 		dir, err = s.clone(fs.In(once), who, request)
 	case vfs.OpSetAside:
-		inUse, err = s.setAside(fs, once, who, dir)
+		inUse, err = s.setAside(fs, once, who, dir, request.Probe)
 	default:
 		err = syscall.EOPNOTSUPP
 	}
 	if err != nil {
 		return reply, err
 	}
-	described, err := s.examine(fs, who, dir, request.Sizes)
+	described, err := s.examine(fs, who, dir, request)
 	if request.Op.Mutates() && vfs.Errno(err) == syscall.ESTALE {
 		err = nil // the change was made, and someone has removed the directory since
 	}

@@ -5,15 +5,16 @@ import (
 	"fmt"
 	"slices"
 	"syscall"
+	"time"
 
 	"github.com/crfs/crfs/internal/vfs"
 	"github.com/crfs/crfs/persist"
 )
 
-// setAside hides a damaged or uncommitted directory. It leaves alone one that
-// is a good checkpoint by now, or that has checkpoints beneath it. It also
+// setAside hides a damaged or uncommitted directory, and if asked one that cannot
+// be read. It leaves alone one that is a good checkpoint by now, or that has checkpoints beneath it. It also
 // leaves one that is being written, and then says so.
-func (s *Service) setAside(fs persist.Export, once persist.Request, who vfs.Cred, dir vfs.Handle) (inUse string, err error) {
+func (s *Service) setAside(fs persist.Export, once persist.Request, who vfs.Cred, dir vfs.Handle, unreadable bool) (inUse string, err error) {
 	at, err := locate(fs, dir)
 	if err != nil || vfs.IsSetAside(at.name) || dir == fs.Root() {
 		return "", err
@@ -32,7 +33,12 @@ func (s *Service) setAside(fs persist.Export, once persist.Request, who vfs.Cred
 	}
 	s.triggers.cancel(dir)
 	if cp, sealed := find(fs, dir); sealed && cp.Damage == "" {
-		return "", nil
+		if !unreadable || s.isDrained(cp) {
+			return "", nil
+		}
+		if sv, err := s.surveyOf(cp, time.Time{}); err != nil || sv.copies > 0 {
+			return "", err
+		}
 	}
 	name := fmt.Sprintf("%s%d-%s", vfs.AsidePrefix, attr.Ino, at.name)
 	for name = name[:min(len(name), vfs.MaxName-4)]; len(name) <= vfs.MaxName; name += "+" {

@@ -29,6 +29,7 @@ type worker struct {
 	service *Service
 	name    string
 	pass    func(context.Context, vfs.Handle) error
+	delayed sync.Map // by directory
 
 	mu       sync.Mutex
 	runners  int // how many more passes may run at once
@@ -90,6 +91,16 @@ func (w *worker) wakeLocked(dir vfs.Handle) chan struct{} {
 		}
 	}
 	return t.next
+}
+
+// wakeAfter is a wake that comes later, unless one is on its way already.
+func (w *worker) wakeAfter(dir vfs.Handle, delay time.Duration) {
+	if _, coming := w.delayed.LoadOrStore(dir, nil); !coming {
+		time.AfterFunc(delay, func() {
+			w.delayed.Delete(dir)
+			w.wake(dir)
+		})
+	}
 }
 
 // retryNow cuts short the pauses of the passes that have failed.

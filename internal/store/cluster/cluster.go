@@ -35,8 +35,10 @@ type Config struct {
 	Key       []byte
 	KeepsData bool          // the name server takes its share of large files
 	Lease     time.Duration // of sessions; grants last a few of them
-	Dial      link.DialOptions
-	Log       *slog.Logger
+	// RebuildAfter is how long a server may be away before its copies are made again.
+	RebuildAfter time.Duration
+	Dial         link.DialOptions
+	Log          *slog.Logger
 }
 
 // Cluster is safe for concurrent use. A nil one is a lone server's, and may be
@@ -50,6 +52,8 @@ type Cluster struct {
 	keys      crfsproto.Keys
 	client    *objects.Client
 	movers    *Movers
+	keeper    *keeper
+	started   time.Time
 	grants    grantTable
 	terms     crfsproto.History // the first is this one, whose record is the store's to say
 
@@ -59,6 +63,7 @@ type Cluster struct {
 
 	lastWait                   atomic.Pointer[wait]
 	deletedObjects, movedBytes atomic.Uint64
+	changes, damage            atomic.Uint64 // count those to any member, and findings of bad copies
 
 	recording  sync.Mutex // orders changes to members' records; taken before mu
 	collecting sync.Mutex // doomed copies are on their way to the members; taken before mu
@@ -93,7 +98,8 @@ type record struct {
 	// WholeAtBoot is the last boot in which it was found to have all its objects.
 	WholeAtBoot uint64 `json:"whole_at_boot"`
 	// Moved says that its URLs are not those at which it joined with a blank store.
-	Moved bool `json:"moved,omitempty"`
+	Moved     bool `json:"moved,omitempty"`
+	Ephemeral bool `json:"ephemeral,omitempty"`
 }
 
 const recordPrefix = "server/"
@@ -113,10 +119,14 @@ type member struct {
 	reported            time.Time
 	writeRate, readRate float64
 	doomed              []vfs.ObjectID
-	doubtful            []vfs.ObjectID // not yet known to be published
-	unlisted            bool           // it may hold objects that are neither
-	missing             int            // copies that it should hold, and does not
-	stuck               error          // why it cannot be emptied
+	doubtful            []vfs.ObjectID        // not yet known to be published
+	unlisted            bool                  // it may hold objects that are neither
+	damaged, missing    map[vfs.ObjectID]bool // of the copies that it should hold; replaced rather than changed
+	unmarked            bool                  // files may not know of its damage yet
+	heard               time.Time             // when its last good sync began
+	leaving             uint64                // the boot that has said that it is stopping
+	leavingSince        time.Time
+	stuck               error // why it cannot be emptied
 
 	syncing sync.Mutex // taken before the Cluster's
 }
@@ -124,7 +134,7 @@ type member struct {
 // New gives a store its data servers. Start begins to watch them.
 func New(store *persist.Store, config Config) (*Cluster, error) {
 	c := &Cluster{
-		store: store, config: config, log: config.Log, members: map[vfs.ServerID]*member{},
+		store: store, config: config, log: config.Log, members: map[vfs.ServerID]*member{}, started: time.Now(),
 		keys: crfsproto.Keys{Key: config.Key, Cluster: store.Info().UUID},
 	}
 	var err error
@@ -137,6 +147,7 @@ func New(store *persist.Store, config Config) (*Cluster, error) {
 	options := objects.Options{Rank: crfsproto.Peer, Link: link.Options{DialOptions: config.Dial, Logger: c.log}}
 	c.client = objects.New(relay{c}, options)
 	c.movers = &Movers{c: c, client: objects.New(relay{c}, options), movers: map[vfs.ServerID]*mover{}}
+	c.keeper = newKeeper(c)
 	return c, errors.Join(c.beginTerm(), c.load())
 }
 
@@ -165,6 +176,8 @@ func (c *Cluster) load() error {
 	return nil
 }
 
+func (m *member) noteKey() string { return recordPrefix + strconv.Itoa(int(m.id)) }
+
 func newMember(id vfs.ServerID) *member {
 	return &member{id: id, wake: make(chan struct{}, 1), synced: make(chan struct{}), since: time.Now(), unlisted: true}
 }
@@ -184,11 +197,11 @@ func (c *Cluster) update(m *member, change func(*record)) error {
 	was := r.State
 	change(&r)
 	note, _ := json.Marshal(r) // it cannot fail
-	if err := c.notes.SetNote(c.notes.Root(), recordPrefix+strconv.Itoa(int(m.id)), note); err != nil {
+	if err := c.notes.SetNote(c.notes.Root(), m.noteKey(), note); err != nil {
 		return fmt.Errorf("record data server %d: %w", m.id, err)
 	}
 	c.locked(func() { m.record, m.up = r, m.up && !r.State.lost() })
-	if r.State != was {
+	if c.changed(); r.State != was {
 		c.assumeSpace(m.id, r)
 		m.poke()
 	}
@@ -208,11 +221,19 @@ func (c *Cluster) locked(do func()) {
 }
 
 // poke has the member's watcher look at it now.
-func (m *member) poke() {
+func (m *member) poke() { signal(m.wake) }
+
+func signal(wake chan struct{}) {
 	select {
-	case m.wake <- struct{}{}:
+	case wake <- struct{}{}:
 	default:
 	}
+}
+
+// changed follows any change to what a member's copies are worth.
+func (c *Cluster) changed() {
+	c.changes.Add(1)
+	c.keeper.poke()
 }
 
 // all returns the members that match, in order. match runs under the lock.
@@ -236,6 +257,7 @@ func (c *Cluster) Start() {
 		c.background.Go(func() { c.watch(m) })
 	}
 	c.background.Go(c.tidy)
+	c.background.Go(c.keeper.run)
 	c.background.Go(func() { // in case a crash cut that short
 		if err := c.markLost(); err != nil {
 			c.log.Error("cannot mark the files that have lost data", "error", err)

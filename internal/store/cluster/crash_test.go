@@ -57,7 +57,7 @@ func newCrasher(t *testing.T, seed uint64, done map[string]int) *crasher {
 		world: newWorld(t, []sim.Flavour{sim.Disk, sim.Pmem}[seed%2]), done: done, sets: map[string]int{},
 		rng: rand.New(rand.NewPCG(seed, 0)), tears: rand.New(rand.NewPCG(seed, 1)), promised: []tree{{"live": nil}},
 	}
-	c.keepsData, c.onFence = seed%8 >= 6, c.fence
+	c.keepsData, c.onFence, c.copies = seed%8 >= 6, c.fence, 1+int(seed%3)/2
 	ok(t, c.start(c.name))
 	ok(t, second(c.name.fs.Make(root, c.name.fs.Root(), "live", vfs.Spec{Mode: syscall.S_IFDIR | 0o755})))
 	return c
@@ -193,6 +193,9 @@ func (c *crasher) settled() error {
 		if s.State != cluster.Active && s.State != cluster.Retired || s.Problem != "" {
 			return fmt.Errorf("server %d is %s: %s", s.ID, s.State, s.Problem)
 		}
+	}
+	if short := c.name.cluster.Stats(); short.ShortFiles > short.DegradedFiles {
+		return fmt.Errorf("%d files are short of copies", short.ShortFiles)
 	}
 	for _, a := range c.name.cluster.Check() {
 		if a.Missing+a.Unused > 0 || a.Error != "" {

@@ -60,14 +60,14 @@ func (w *world) client(h *host) caller {
 }
 
 func (w *world) grant(session uint64) crfsproto.Right {
-	placing, err := w.name.cluster.Place(session)
+	placing, err := w.name.cluster.Place(session, 0)
 	ok(w.t, err)
 	return placing.Right
 }
 
 // source returns the right to read bytes 100 to 300 of a file that put has made.
 func (w *world) source(name string) crfsproto.Source {
-	m, err := w.name.cluster.Map(w.file(name), large+100, 200)
+	m, err := w.name.cluster.Map(w.file(name), large+100, 200, 0)
 	ok(w.t, err)
 	return m.Parts[0].Sources[0]
 }

@@ -2,6 +2,7 @@ package cluster
 
 import (
 	"fmt"
+	"maps"
 	"slices"
 
 	"github.com/crfs/crfs/internal/rpc/crfsproto"
@@ -36,15 +37,39 @@ func (c *Cluster) takeInventory(m *member) (err error) {
 	if err != nil {
 		return err
 	}
-	if c.locked(func() { m.missing = len(missing) }); len(missing) > 0 {
-		files, err := c.placement.Lose(func(stored vfs.Copy) bool { return missing[stored] })
-		c.log.Error("a data server has come back without some of its objects; its store is an old one, or was repaired",
-			"server", m.id, "objects", len(missing), "damaged_files", files)
-		return err
+	c.locked(func() { m.missing, m.unmarked = missing, m.unmarked || len(missing) > 0 })
+	if c.changed(); len(missing) > 0 {
+		c.log.Error("a data server has come back without some of its objects; its store is an old one, or was repaired", "server", m.id, "objects", len(missing))
+		return nil
 	}
 	c.recording.Lock()
 	defer c.recording.Unlock()
 	return c.update(m, func(r *record) { r.WholeAtBoot = boot })
+}
+
+// followDamage has files marked and repaired for a server's bad copies, and
+// forgets the missing ones that are no longer on record.
+func (c *Cluster) followDamage(m *member) error {
+	var unmarked bool
+	var missing map[vfs.ObjectID]bool
+	c.locked(func() { unmarked, m.unmarked, missing = m.unmarked, false, m.missing })
+	if unmarked {
+		c.damage.Add(1)
+		c.changed()
+		if err := c.markLost(); err != nil {
+			c.locked(func() { m.unmarked = true })
+			return err
+		}
+	}
+	replaced, err := c.placement.Unknown(m.id, slices.Collect(maps.Keys(missing)))
+	if len(replaced) > 0 {
+		missing = maps.Clone(missing)
+		for _, id := range replaced {
+			delete(missing, id)
+		}
+		c.locked(func() { m.missing, m.unlisted = missing, m.unlisted || len(missing) == 0 })
+	}
+	return err
 }
 
 // list returns a server's objects, in order.
@@ -66,7 +91,7 @@ func (c *Cluster) listPage(server vfs.ServerID, args crfsproto.List) (page crfsp
 
 // findMissing returns the copies that a server should hold and does not. One that
 // is not in its list may be younger than that, so the server is asked again.
-func (c *Cluster) findMissing(server vfs.ServerID, held []vfs.ObjectID) (map[vfs.Copy]bool, error) {
+func (c *Cluster) findMissing(server vfs.ServerID, held []vfs.ObjectID) (map[vfs.ObjectID]bool, error) {
 	var unlisted, absent []vfs.ObjectID
 	for stored := range c.placement.On(server) {
 		if _, listed := slices.BinarySearch(held, stored.ID); !listed {
@@ -85,10 +110,10 @@ func (c *Cluster) findMissing(server vfs.ServerID, held []vfs.ObjectID) (map[vfs
 		}
 	}
 	deleted, err := c.placement.Unknown(server, absent) // meanwhile, and in order
-	missing := map[vfs.Copy]bool{}
+	missing := map[vfs.ObjectID]bool{}
 	for _, id := range absent {
 		if _, gone := slices.BinarySearch(deleted, id); !gone {
-			missing[vfs.Copy{Server: server, ID: id}] = true
+			missing[id] = true
 		}
 	}
 	return missing, err

@@ -14,7 +14,7 @@ import (
 	"github.com/crfs/crfs/persist"
 )
 
-// maxMembers bounds the data servers that a cluster has ever had.
+// maxMembers bounds the data servers on record.
 const maxMembers = 1 << 16
 
 // join admits a data server, which has proved the cluster key.
@@ -29,7 +29,7 @@ func (c *Cluster) join(args *crfsproto.Join) (crfsproto.Joined, error) {
 	err = c.update(m, func(r *record) {
 		r.Moved = r.Moved || !isNew && !slices.Equal(r.URLs, args.URLs)
 		r.Store, r.URLs, r.Domain, r.Survives, r.TotalBytes = args.Store, args.URLs, args.Domain, args.Survives, args.TotalBytes
-		if r.State != Retiring {
+		if r.Ephemeral = args.Ephemeral; r.State != Retiring {
 			r.State = Active
 		}
 	})
@@ -83,7 +83,7 @@ func (c *Cluster) admit(args *crfsproto.Join) (m *member, isNew bool, err error)
 			return known, false, nil
 		}
 	}
-	if id > maxMembers {
+	if len(c.members) >= maxMembers {
 		return nil, false, vfs.Errorf(syscall.EUSERS, "the cluster has had its limit of %d data servers", maxMembers)
 	}
 	return newMember(id), true, nil
@@ -125,10 +125,10 @@ func (c *Cluster) giveUp(m *member, state State) error {
 	return c.markLost()
 }
 
-// markLost marks as damaged the files that need servers which have left.
+// markLost marks as damaged the files that need copies which are bad, or on servers that have left.
 func (c *Cluster) markLost() error {
 	var needed []vfs.ServerID
-	for _, m := range c.all(func(m *member) bool { return m.State.lost() }) {
+	for _, m := range c.all(func(m *member) bool { return m.State.lost() || len(m.damaged)+len(m.missing) > 0 }) {
 		if c.placement.Holding(m.id).Copies > 0 {
 			needed = append(needed, m.id)
 		}
@@ -136,7 +136,12 @@ func (c *Cluster) markLost() error {
 	if len(needed) == 0 {
 		return nil
 	}
-	files, err := c.placement.Lose(func(stored vfs.Copy) bool { return c.stateOf(stored.Server).lost() })
-	c.log.Error("data servers have left with data that files need", "servers", needed, "damaged_files", files)
+	v := c.view()
+	files, err := c.placement.Lose(func(stored vfs.Copy) bool {
+		return v.of(stored.Server).lacks(stored.ID) || c.stateOf(stored.Server).lost()
+	})
+	if files > 0 {
+		c.log.Error("data servers have lost data that files need", "servers", needed, "damaged_files", files)
+	}
 	return err
 }

@@ -243,13 +243,13 @@ func (ms *Movers) file(ticket crfsproto.OpenID) (persist.File, error) {
 	return file.(persist.File), nil
 }
 
-func (call *call) mapPiece(args *crfsproto.Range) (xdr.Message, error) {
+func (call *call) mapPiece(args *crfsproto.MapRange) (xdr.Message, error) {
 	c := call.conn.cluster
 	file, err := c.movers.file(args.ID)
 	if err != nil {
 		return nil, err
 	}
-	mapped, err := c.Map(file, args.Offset, args.Length)
+	mapped, err := c.Map(file, args.Offset, args.Length, args.Near)
 	return &mapped, err
 }
 

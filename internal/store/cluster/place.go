@@ -11,26 +11,33 @@ import (
 	"github.com/crfs/crfs/persist"
 )
 
-// Place grants a session some IDs, and says which servers take new data.
-func (c *Cluster) Place(session uint64) (crfsproto.Placing, error) {
+// Place grants a session some IDs, and says which servers take new data: near,
+// if it does, and a fresh draw of the others.
+func (c *Cluster) Place(session uint64, near vfs.ServerID) (crfsproto.Placing, error) {
 	right, err := c.grants.grant(session)
 	if err != nil {
 		return crfsproto.Placing{}, err
 	}
-	return crfsproto.Placing{Right: c.keys.SignRight(right), Offers: c.offers()}, nil
+	offers := c.allOffers()
+	if at := slices.IndexFunc(offers, func(o crfsproto.Offer) bool { return o.Server == near }); at >= 0 && near != vfs.NameServer {
+		offers[0], offers[at] = offers[at], offers[0]
+	}
+	return crfsproto.Placing{Right: c.keys.SignRight(right), Offers: offers[:min(len(offers), crfsproto.MaxOffers)]}, nil
 }
 
-func (m *member) takesData() bool { return m.up && m.State == Active && m.report.Problem == "" }
+func (m *member) takesData() bool {
+	return m.up && m.State == Active && m.report.Problem == "" && !m.stopping()
+}
 
-// offers weighs each server by its free space, and against the writes that queue there.
-func (c *Cluster) offers() []crfsproto.Offer {
+// allOffers weighs each server by its free space, and against the writes that queue there.
+func (c *Cluster) allOffers() []crfsproto.Offer {
 	var offers []crfsproto.Offer
 	var writes []float64
 	var meanWrites float64
 	c.mu.RLock()
 	for _, m := range c.members {
 		if m.takesData() {
-			offers, writes = append(offers, crfsproto.Offer{Server: m.id}), append(writes, float64(m.report.Writes))
+			offers, writes = append(offers, crfsproto.Offer{Server: m.id, Domain: m.domain()}), append(writes, float64(m.report.Writes))
 			meanWrites += (float64(m.report.Writes) - meanWrites) / float64(len(writes))
 		}
 	}
@@ -49,7 +56,7 @@ func (c *Cluster) offers() []crfsproto.Offer {
 	}
 	offers = slices.DeleteFunc(offers, func(o crfsproto.Offer) bool { return o.FreeBytes <= 0 })
 	rand.Shuffle(len(offers), func(i, j int) { offers[i], offers[j] = offers[j], offers[i] })
-	return offers[:min(len(offers), crfsproto.MaxOffers)]
+	return offers
 }
 
 // Address says how a caller of some rank reaches a data server.
@@ -78,9 +85,12 @@ func (c *Cluster) Redeem(session uint64, runs []vfs.Run, receipts []crfsproto.Re
 		copies[i] = r.Copy
 	}
 	claimed := false
-	err := publish(persist.Object{Copies: copies, Claim: func() error {
+	err := publish(persist.Object{Copies: copies, Claim: func(wanted vfs.Protection) error {
 		if claimed = true; !c.grants.use(session, copies) || !c.current(receipts) {
 			return crfsproto.ErrNotGranted
+		}
+		if session != ownSession && !c.suffice(copies, length, wanted.Awaited()) { // the name server's own tries settle it
+			return crfsproto.ErrTooFewCopies
 		}
 		return nil
 	}})
@@ -97,8 +107,32 @@ func (c *Cluster) current(receipts []crfsproto.Receipt) bool {
 	defer c.mu.RUnlock()
 	return !slices.ContainsFunc(receipts, func(r crfsproto.Receipt) bool {
 		m := c.members[r.Server]
-		return m == nil || m.State != Active || m.boot != r.Boot
+		return m == nil || m.State != Active || m.boot != r.Boot || m.stopping()
 	})
+}
+
+// suffice reports whether copies are in as many failure domains as are wanted, or as take data.
+func (c *Cluster) suffice(copies []vfs.Copy, length int64, wanted int) bool {
+	if wanted == 1 {
+		return true
+	}
+	c.mu.RLock()
+	defer c.mu.RUnlock()
+	domains := map[string]bool{}
+	for _, stored := range copies {
+		if m := c.members[stored.Server]; m != nil {
+			domains[m.Domain] = true
+		}
+	}
+	if len(domains) >= wanted {
+		return true
+	}
+	for _, m := range c.members {
+		if m.takesData() && m.report.FreeBytes >= length && !domains[m.Domain] {
+			return false
+		}
+	}
+	return true
 }
 
 // EndSession makes garbage of what a session has written and not published.
@@ -109,23 +143,43 @@ func (c *Cluster) EndSession(session uint64) {
 }
 
 // Map says where some of a file's bytes are, with the rights to read them.
-func (c *Cluster) Map(file persist.File, offset int64, length int) (crfsproto.Map, error) {
+// near is the reader's own data server, or 0.
+func (c *Cluster) Map(file persist.File, offset int64, length int, near vfs.ServerID) (crfsproto.Map, error) {
 	mapping, err := file.Map(offset, length, crfsproto.MaxMapRanges)
-	return crfsproto.Map{Parts: c.sourced(mapping.Parts), End: mapping.End, SizeBytes: mapping.SizeBytes}, err
+	return crfsproto.Map{Parts: c.sourced(mapping.Parts, near, crfsproto.MaxSources), End: mapping.End, SizeBytes: mapping.SizeBytes}, err
 }
 
-// sourced leaves out the copies on servers that are not up.
-func (c *Cluster) sourced(parts []vfs.Part) []crfsproto.Part {
+// sourced names up to most of the copies that are on servers which are up, the best first.
+func (c *Cluster) sourced(parts []vfs.Part, near vfs.ServerID, most int) []crfsproto.Part {
 	sourced := make([]crfsproto.Part, len(parts))
 	for i, part := range parts {
 		sourced[i].Ranges = part.Ranges
-		for _, stored := range part.Copies {
-			if c.stateOf(stored.Server).answers() && len(sourced[i].Sources) < crfsproto.MaxSources {
-				sourced[i].Sources = append(sourced[i].Sources, c.source(stored, part.Skip, part.Length()))
-			}
+		best := c.ranked(part.Copies, near)
+		for _, stored := range best[:min(len(best), most)] {
+			sourced[i].Sources = append(sourced[i].Sources, c.source(stored, part.Skip, part.Length()))
 		}
 	}
 	return sourced
+}
+
+// ranked puts first a good copy on the near server, then one in its domain, and a bad one last.
+func (c *Cluster) ranked(copies []vfs.Copy, near vfs.ServerID) []vfs.Copy {
+	c.mu.RLock()
+	defer c.mu.RUnlock()
+	copies = slices.DeleteFunc(slices.Clone(copies), func(stored vfs.Copy) bool { m := c.members[stored.Server]; return m == nil || !m.up })
+	distance := func(stored vfs.Copy) int {
+		switch m, own := c.members[stored.Server], c.members[near]; {
+		case m.damaged[stored.ID] || m.missing[stored.ID]:
+			return 3
+		case m == own:
+			return 0
+		case own != nil && m.Domain == own.Domain:
+			return 1
+		}
+		return 2
+	}
+	slices.SortStableFunc(copies, func(a, b vfs.Copy) int { return distance(a) - distance(b) })
+	return copies
 }
 
 func (c *Cluster) source(stored vfs.Copy, skip, length int) crfsproto.Source {

@@ -14,6 +14,7 @@ var program = datapath.Program[*call]{
 	crfsproto.ProcHello:   {Run: datapath.Decoded((*call).hello)},
 	crfsproto.ProcAttach:  {Run: datapath.Decoded((*call).attach)},
 	crfsproto.ProcJoin:    {Rank: crfsproto.Peer, Run: datapath.Decoded((*call).join)},
+	crfsproto.ProcLeave:   {Rank: crfsproto.Peer, Run: datapath.Decoded((*call).leave)},
 	crfsproto.ProcAddress: {Rank: crfsproto.Peer, Run: datapath.Decoded((*call).address)},
 
 	crfsproto.ProcMapPiece:  {Rank: crfsproto.Peer, Run: datapath.Decoded((*call).mapPiece)},
@@ -67,6 +68,11 @@ func (call *call) attach(args *crfsproto.Attach) (xdr.Message, error) {
 func (call *call) join(args *crfsproto.Join) (xdr.Message, error) {
 	joined, err := call.conn.cluster.join(args)
 	return &joined, err
+}
+
+func (call *call) leave(args *crfsproto.Leave) (xdr.Message, error) {
+	handover, err := call.conn.cluster.leave(args)
+	return &handover, err
 }
 
 func (call *call) address(server *crfsproto.Server) (xdr.Message, error) {

@@ -18,18 +18,21 @@ import (
 // objects.Directory of that client.
 type relay struct{ c *Cluster }
 
-func (r relay) Place() (crfsproto.Placing, error) { return r.c.Place(ownSession) }
+func (r relay) Place(near vfs.ServerID) (crfsproto.Placing, error) {
+	return r.c.Place(ownSession, near)
+}
 
 func (r relay) Address(id vfs.ServerID) (crfsproto.Address, error) {
 	return r.c.Address(crfsproto.Peer, id)
 }
 
-func (r relay) Put(batch vfs.Batch, keep func() error, publish func(persist.Object) error) error {
-	c := r.c
+func (r relay) Put(batch vfs.Batch, p vfs.Protection, keep func() error, publish func(persist.Object) error) error {
+	c, small := r.c, vfs.Small(batch.Runs)
+	if small && domainsOf(c.allOffers()) <= c.store.OwnCopies() {
+		return keep()
+	}
 	put := func() error {
-		return c.client.Put(batch, keep, func(receipt crfsproto.Receipt) error {
-			return c.Redeem(ownSession, batch.Runs, []crfsproto.Receipt{receipt}, publish)
-		})
+		return c.client.Put(batch, p, keep, func(receipts []crfsproto.Receipt) error { return c.Redeem(ownSession, batch.Runs, receipts, publish) })
 	}
 	err := put()
 	if !errors.Is(err, objects.ErrNoServer) {
@@ -42,7 +45,7 @@ func (r relay) Put(batch vfs.Batch, keep func() error, publish func(persist.Obje
 			return err
 		}
 	}
-	if err = fmt.Errorf("%s: %w", err.Error(), syscall.ENOSPC); c.config.KeepsData {
+	if err = fmt.Errorf("%s: %w", err.Error(), syscall.ENOSPC); c.config.KeepsData || small {
 		err = keep()
 	}
 	if late != nil && errors.Is(err, syscall.ENOSPC) {
@@ -76,7 +79,7 @@ func (c *Cluster) syncAll() (late *member) {
 
 func (r relay) Absent() error {
 	c := r.c
-	staying := c.all(func(m *member) bool { return m.State == Active })
+	staying := c.all(func(m *member) bool { return c.standingOf(m).stays })
 	if len(staying) == 0 && !c.config.KeepsData {
 		return c.waitFor(vfs.NameServer)
 	}
@@ -90,7 +93,7 @@ func (r relay) Absent() error {
 
 func (r relay) Get(parts []vfs.Part, into []byte, offset int64) error {
 	c := r.c
-	sourced := c.sourced(parts)
+	sourced := c.sourced(parts, 0, vfs.MaxCopies)
 	for i, part := range parts {
 		if len(sourced[i].Sources) > 0 {
 			continue
@@ -103,6 +106,13 @@ func (r relay) Get(parts []vfs.Part, into []byte, offset int64) error {
 	err := c.client.Get(c.life, sourced, into, offset)
 	if failure, ok := errors.AsType[*objects.FetchError](err); ok && !failure.Damaged() {
 		return c.waitFor(failure.Server)
+	} else if ok { // a good copy may be away
+		for _, part := range parts {
+			at := slices.IndexFunc(part.Copies, func(stored vfs.Copy) bool { return c.stateOf(stored.Server) == Away })
+			if at >= 0 && slices.Contains(part.Copies, failure.Copy) {
+				return c.waitFor(part.Copies[at].Server)
+			}
+		}
 	}
 	return err
 }

@@ -1,20 +1,16 @@
 package cluster
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
-	"slices"
-	"sync"
-	"sync/atomic"
 	"syscall"
+	"time"
 
 	"github.com/crfs/crfs/internal/rpc/crfsproto"
 	"github.com/crfs/crfs/internal/vfs"
 	"github.com/crfs/crfs/persist"
 )
-
-// movesPerServer is how many objects each of the remaining servers fetches at once.
-const movesPerServer = 2
 
 // Retire begins to empty a data server, which is retired once that is done. With
 // force it retires one at once that is away or cannot be emptied, and the files
@@ -46,7 +42,7 @@ func (c *Cluster) Retire(id vfs.ServerID, force bool) error {
 		return nil
 	}
 	var roomBytes int64
-	for _, o := range c.offers() {
+	for _, o := range c.allOffers() {
 		if o.Server != id {
 			roomBytes += o.FreeBytes
 		}
@@ -64,79 +60,78 @@ func (c *Cluster) Retire(id vfs.ServerID, force bool) error {
 	})
 }
 
-// empty moves a retiring server's objects to the others, and retires it if none is left.
-func (c *Cluster) empty(m *member) error {
-	err := c.moveAll(m.id)
-	for last := int64(-1); c.config.KeepsData && c.life.Err() == nil; {
+var errNoTaker = errors.New("no other data server has room")
+
+// retireIfEmpty follows the keeper's work on a retiring server, and says why it has stalled.
+func (c *Cluster) retireIfEmpty(m *member) error {
+	last, failure := c.keeper.latest()
+	if last.view == nil || !last.of(m.id).emptied || !last.of(m.id).up || last.moving[m.id] && failure == nil {
+		return nil
+	}
+	for before := int64(-1); c.config.KeepsData && !last.moving[m.id] && c.life.Err() == nil; {
 		left := c.placement.Holding(m.id).Copies
-		if left == 0 || left == last {
+		if left == 0 || left == before {
 			break
 		}
-		last, err = left, c.placement.Rewrite(c.life, m.id)
+		before, failure = left, c.placement.Rewrite(c.life, m.id)
 	}
 	if left := c.placement.Holding(m.id).Copies; left > 0 {
-		return fmt.Errorf("%d objects are left: %w", left, errors.Join(err, c.life.Err()))
+		return fmt.Errorf("%d objects are left: %w", left, cmp.Or(c.life.Err(), failure, errNoTaker))
 	}
 	c.sync(m) // which deletes them, for tidiness
 	c.log.Info("a data server is empty, and retired", "server", m.id)
 	return c.giveUp(m, Retired)
 }
 
-var errNoTaker = errors.New("no other data server has room")
-
-// moveAll has each data server with room fetch the next object whenever it is
-// ready for one. It passes over what fails, and returns the last such failure.
-func (c *Cluster) moveAll(from vfs.ServerID) error {
-	takers := slices.DeleteFunc(c.offers(), func(o crfsproto.Offer) bool { return o.Server == vfs.NameServer })
-	ready := make(chan vfs.ServerID, movesPerServer*len(takers))
-	for i := range cap(ready) {
-		ready <- takers[i%len(takers)].Server
+// leave has the data that only a stopping server holds copied to others. An
+// ephemeral server is emptied, and retired if it then has nothing that they lack.
+func (c *Cluster) leave(args *crfsproto.Leave) (crfsproto.Handover, error) {
+	found := c.all(func(m *member) bool { return m.id == args.Server && m.boot == args.Boot && !m.State.lost() })
+	if len(found) == 0 {
+		return crfsproto.Handover{Done: true}, nil
 	}
-	var moves sync.WaitGroup
-	var failure atomic.Pointer[error]
-	failure.Store(&errNoTaker)
-	var right crfsproto.Right
-	live := cap(ready)
-	for stored, length := range c.placement.On(from) {
-		to := vfs.NameServer
-		for live > 0 && to == vfs.NameServer {
-			if to = <-ready; c.stateOf(to) != Active || c.placement.Holding(to).FreeBytes < int64(length) {
-				to, live = vfs.NameServer, live-1
-			}
+	m := found[0]
+	var away, ephemeral bool
+	var since time.Time
+	c.locked(func() {
+		if m.leaving != args.Boot {
+			m.leaving, m.leavingSince = args.Boot, time.Now()
 		}
-		if to == vfs.NameServer || c.life.Err() != nil || c.stateOf(from) != Retiring {
-			break
-		}
-		if !c.grants.isOpen(right.ID) || right.Count == 0 {
-			var err error
-			if right, err = c.grants.grant(ownSession); err != nil {
-				failure.Store(&err)
-				break
-			}
-		}
-		order := crfsproto.Pull{From: c.source(stored, 0, length), ID: right.ID}
-		right.ID, right.Count = right.ID+1, right.Count-1
-		moves.Go(func() {
-			if err := c.move(stored, to, &order); err != nil && !errors.Is(err, persist.ErrChanged) {
-				failure.Store(&err)
-			}
-			ready <- to
-		})
+		away, ephemeral, since = m.failure != nil && m.report.Boot == args.Boot, m.Ephemeral, m.leavingSince
+	})
+	c.keeper.poke()
+	last, _ := c.keeper.latest()
+	if !last.began.After(since) || !last.of(m.id).stopping {
+		return crfsproto.Handover{Done: away, Sole: true}, nil
 	}
-	moves.Wait()
-	return *failure.Load()
+	h := crfsproto.Handover{Done: !last.moving[m.id] || args.Last, Sole: last.sole[m.id]}
+	if h.Done && !h.Sole && ephemeral {
+		c.log.Info("an ephemeral data server has left", "server", m.id)
+		h.Retired = true
+		return h, c.giveUp(m, Retired)
+	}
+	return h, nil
 }
 
-// move has a server fetch an object, and then swaps the new copy for the old.
-func (c *Cluster) move(old vfs.Copy, to vfs.ServerID, order *crfsproto.Pull) error {
-	var receipt crfsproto.Receipt
-	if err := c.client.Call(c.life, to, &crfsproto.Call{Proc: crfsproto.ProcPull, Args: order, Results: &receipt}); err != nil {
-		return fmt.Errorf("server %d cannot fetch: %w", to, err)
+// forgetEphemeral drops the records of ephemeral servers that have gone and that no
+// file needs. The one with the highest number stays, so that none is used again.
+func (c *Cluster) forgetEphemeral() error {
+	all := c.all(func(*member) bool { return true })
+	for i, m := range all {
+		var gone bool
+		c.locked(func() { gone = m.Ephemeral && !m.up && !c.standingOf(m).stays })
+		if !gone || c.placement.Holding(m.id).Copies > 0 {
+			continue
+		}
+		if c.recordOf(m).State != Retired {
+			return c.giveUp(m, Retired)
+		}
+		if i < len(all)-1 {
+			if err := c.notes.SetNote(c.notes.Root(), m.noteKey(), nil); err != nil {
+				return err
+			}
+			c.locked(func() { delete(c.members, m.id) })
+		}
 	}
-	whole := []vfs.Run{{Length: uint32(order.From.Right.Length), Sum: receipt.Sum}}
-	err := c.Redeem(ownSession, whole, []crfsproto.Receipt{receipt}, func(object persist.Object) error { return c.placement.Move(old, object) })
-	if err == nil {
-		c.movedBytes.Add(uint64(receipt.Length))
-	}
-	return err
+	return nil
 }

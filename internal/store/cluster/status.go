@@ -64,8 +64,12 @@ func (m *member) problem(copies int64) string {
 		return m.report.Problem
 	case m.stuck != nil:
 		return m.stuck.Error()
-	case m.missing > 0:
-		return fmt.Sprintf("it came back without %d of its objects", m.missing)
+	case len(m.missing) > 0:
+		return fmt.Sprintf("it came back without %d of its objects", len(m.missing))
+	case len(m.damaged) > 0:
+		return fmt.Sprintf("%d of its objects are damaged", len(m.damaged))
+	case m.stopping():
+		return "it is stopping, and hands over its only copies"
 	}
 	return ""
 }
@@ -90,11 +94,14 @@ type Stats struct {
 	Servers        int           `json:"servers" help:"Data servers that have not left."`
 	Away           int           `json:"servers_away" help:"Data servers that do not answer."`
 	Troubled       int           `json:"servers_troubled" help:"Data servers with a problem that crfsd status names."`
+	Domains        int           `json:"failure_domains" help:"Failure domains that have a data server which has not been given up."`
+	ShortFiles     int           `json:"files_short_of_copies" help:"Files that have fewer copies than their policy asks for."`
+	DegradedFiles  int           `json:"files_degraded" help:"Of those, the files for which no more can be made, for lack of a failure domain with room or of a good copy."`
 	Objects        int64         `json:"objects" help:"Objects on data servers."`
 	StoredBytes    int64         `json:"stored_bytes" help:"Bytes in those objects."`
 	FreeBytes      int64         `json:"free_bytes" help:"Bytes that still fit on the data servers."`
 	DeletedObjects uint64        `json:"deleted_objects_total" help:"Objects that data servers were told to delete."`
-	MovedBytes     uint64        `json:"moved_bytes_total" help:"Bytes moved between data servers."`
+	MovedBytes     uint64        `json:"moved_bytes_total" help:"Bytes copied between data servers."`
 	Relay          objects.Stats `json:"relay"`
 }
 
@@ -104,6 +111,8 @@ func (c *Cluster) Stats() (stats Stats) {
 		return stats
 	}
 	stats = Stats{DeletedObjects: c.deletedObjects.Load(), MovedBytes: c.movedBytes.Load(), Relay: c.client.Stats()}
+	last, _ := c.keeper.latest()
+	stats.Domains, stats.ShortFiles, stats.DegradedFiles = c.Domains(), last.short, last.stuck
 	for _, s := range c.Servers() {
 		stats.Objects, stats.StoredBytes, stats.FreeBytes = stats.Objects+s.Objects, stats.StoredBytes+s.StoredBytes, stats.FreeBytes+s.FreeBytes
 		if !s.State.lost() {

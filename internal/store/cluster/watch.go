@@ -50,8 +50,11 @@ func (c *Cluster) watch(m *member) {
 
 func (c *Cluster) chores(m *member) {
 	err := c.takeInventory(m)
+	if err == nil {
+		err = c.followDamage(m)
+	}
 	if err == nil && c.recordOf(m).State == Retiring {
-		err = c.empty(m)
+		err = c.retireIfEmpty(m)
 		c.locked(func() { m.stuck = err })
 	}
 	if err != nil && c.life.Err() == nil {
@@ -66,6 +69,7 @@ func (c *Cluster) sync(m *member) bool {
 	var synced chan struct{}
 	c.locked(func() { synced, m.synced = m.synced, make(chan struct{}) })
 	defer close(synced)
+	began := time.Now()
 	err := c.exchangeAll(m)
 	if err != nil && c.stateOf(m.id).answers() { // it may be only the connection that has ended
 		err = c.exchangeAll(m)
@@ -87,8 +91,11 @@ func (c *Cluster) sync(m *member) bool {
 	}
 	if m.up != (err == nil) {
 		m.since = time.Now()
+		defer c.changed()
 	}
-	m.up, m.failure = err == nil, err
+	if m.up, m.failure = err == nil, err; m.up {
+		m.heard = began
+	}
 	return m.up
 }
 
@@ -150,6 +157,11 @@ func (c *Cluster) exchange(m *member) (report crfsproto.Report, more bool, err e
 	m.doubtful = append(m.doubtful, report.Fresh...)
 	m.unlisted = m.unlisted || report.Forgot || report.Boot != m.report.Boot
 	more, report.Fresh = len(m.doomed) > 0 || len(report.Fresh) == crfsproto.MaxIDs, nil
+	damaged := map[vfs.ObjectID]bool{}
+	for _, id := range report.Damaged {
+		damaged[id], m.unmarked = true, m.unmarked || !m.damaged[id]
+	}
+	m.damaged = damaged
 	m.takeReport(report)
 	return report, more, nil
 }
@@ -183,11 +195,14 @@ func (c *Cluster) judge(m *member, ids []vfs.ObjectID) error {
 	return err
 }
 
-// tidy lets grants lapse, and has mostly dead objects rewritten.
+// tidy lets grants lapse, forgets servers, and has mostly dead objects rewritten.
 func (c *Cluster) tidy() {
 	c.background.Go(func() {
 		for chans.Sleep(c.life.Done(), syncEvery) {
 			c.grants.expire()
+			if err := c.forgetEphemeral(); err != nil && c.life.Err() == nil {
+				c.log.Warn("cannot forget a data server", "error", err)
+			}
 		}
 	})
 	for pause := syncEvery; chans.Sleep(c.life.Done(), pause); {

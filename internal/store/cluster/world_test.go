@@ -2,6 +2,7 @@ package cluster_test
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -34,6 +35,7 @@ const (
 	// large is an offset at which data goes to data servers.
 	large        = vfs.SmallFileBytes
 	mountSession = 7
+	rebuildAfter = 10 * time.Minute
 )
 
 var (
@@ -48,6 +50,7 @@ type world struct {
 	t         *testing.T
 	flavour   sim.Flavour
 	keepsData bool
+	copies    int // the export's default
 	resources *oncrpc.Resources
 	mount     *objects.Client
 	name      *host
@@ -62,9 +65,10 @@ type world struct {
 
 // host is a machine. Its settings take effect when it starts.
 type host struct {
-	address     string
-	key         []byte
-	acceptOlder bool
+	address                string
+	key                    []byte
+	acceptOlder, ephemeral bool
+	domain                 string // if not its address
 
 	medium *sim.Medium
 	*boot  // the latest, if any
@@ -211,13 +215,14 @@ func (w *world) startName(h *host, b *boot) (err error) {
 	if b.fs, err = b.store.Export(""); err != nil {
 		return err
 	}
-	if b.cluster, err = cluster.New(b.store, cluster.Config{Key: h.key, KeepsData: w.keepsData, Dial: w.dialling(b.life), Log: quiet}); err != nil {
+	if b.cluster, err = cluster.New(b.store, cluster.Config{Key: h.key, KeepsData: w.keepsData, RebuildAfter: rebuildAfter, Dial: w.dialling(b.life), Log: quiet}); err != nil {
 		return err
 	}
 	data := datapath.New(b.store, datapath.Config{Log: quiet})
 	b.admit = func(peer oncrpc.Peer) (oncrpc.Handler, error) {
 		return nameConn{b.cluster.Conn(data.Conn(peer), func() {})}, nil
 	}
+	b.fs.SetCopies(w.copies)
 	b.cluster.Start()
 	return nil
 }
@@ -225,6 +230,7 @@ func (w *world) startName(h *host, b *boot) (err error) {
 func (w *world) startData(h *host, b *boot) (err error) {
 	b.data = dataserver.New(dataserver.Config{
 		Key: h.key, Join: []string{"tcp://name"}, Advertise: []string{"tcp://" + h.address}, AcceptOlder: h.acceptOlder,
+		Domain: cmp.Or(h.domain, h.address), Ephemeral: h.ephemeral,
 		DataPath: datapath.Config{Lease: time.Minute, Log: quiet}, Dial: w.dialling(b.life),
 	})
 	ctx, cancel := context.WithTimeout(b.life, time.Second)
@@ -253,7 +259,7 @@ func (tier) Full(persist.Shortage) bool { return false }
 
 func (tier) ReadCopy(vfs.Handle, []byte, int64) bool { return false }
 
-func (t tier) Damaged(vfs.Handle) {
+func (t tier) Damaged(vfs.Handle, int64) {
 	if t.boot.runs() {
 		t.w.damaged.Add(1)
 	}
@@ -318,8 +324,8 @@ func ask[T any](w *world, question func(*cluster.Cluster) (T, error)) (answer T,
 	return answer, errOff
 }
 
-func (w *world) Place() (crfsproto.Placing, error) {
-	return ask(w, func(c *cluster.Cluster) (crfsproto.Placing, error) { return c.Place(mountSession) })
+func (w *world) Place(near vfs.ServerID) (crfsproto.Placing, error) {
+	return ask(w, func(c *cluster.Cluster) (crfsproto.Placing, error) { return c.Place(mountSession, near) })
 }
 
 func (w *world) Address(id vfs.ServerID) (crfsproto.Address, error) {
@@ -327,21 +333,21 @@ func (w *world) Address(id vfs.ServerID) (crfsproto.Address, error) {
 }
 
 // publish is PUBLISH_OBJECT.
-func (w *world) publish(session uint64, file persist.File, batch vfs.Batch, receipt crfsproto.Receipt) error {
+func (w *world) publish(session uint64, file persist.File, batch vfs.Batch, receipts ...crfsproto.Receipt) error {
 	runs := vfs.Join(batch.Runs)
-	return w.name.cluster.Redeem(session, runs, []crfsproto.Receipt{receipt}, func(object persist.Object) error { return second(file.Publish(runs, object)) })
+	return w.name.cluster.Redeem(session, runs, receipts, func(object persist.Object) error { return second(file.Publish(runs, object)) })
 }
 
 // write does as a mount does. It calls between, unless nil, before it publishes.
 func (w *world) write(file persist.File, batch vfs.Batch, between func()) error {
 	keep := func() error { return second(file.In(persist.Request{Keep: true}).Write(batch)) }
-	err := w.mount.Put(batch, keep, func(receipt crfsproto.Receipt) error {
+	err := w.mount.Put(batch, file.Protection(), keep, func(receipts []crfsproto.Receipt) error {
 		if between != nil {
 			between()
 		}
-		return w.publish(mountSession, file, batch, receipt)
+		return w.publish(mountSession, file, batch, receipts...)
 	})
-	if errors.Is(err, objects.ErrNoServer) {
+	if errors.Is(err, objects.ErrNoServer) || errors.Is(err, crfsproto.ErrTooFewCopies) {
 		return keep()
 	}
 	return err
@@ -354,7 +360,7 @@ type mapped struct {
 }
 
 func (m mapped) Map(offset int64, length int) (crfsproto.Map, error) {
-	return m.cluster.Map(m.File, offset, length)
+	return m.cluster.Map(m.File, offset, length, 0)
 }
 
 func (w *world) read(file persist.File, into []byte, offset int64) (int, error) {

@@ -6,6 +6,7 @@ package dataserver
 import (
 	"cmp"
 	"context"
+	"errors"
 	"log/slog"
 	"math/rand/v2"
 	"sync"
@@ -30,8 +31,10 @@ type Config struct {
 	// AcceptOlder joins a name server whose store has gone back in time. The objects
 	// that it has forgotten are then deleted.
 	AcceptOlder bool
-	DataPath    datapath.Config
-	Dial        link.DialOptions
+	// Ephemeral says that once the server has stopped, it will not be back.
+	Ephemeral bool
+	DataPath  datapath.Config
+	Dial      link.DialOptions
 	// Waiting, unless nil, is told why Join has yet to succeed.
 	Waiting func(why error)
 }
@@ -86,6 +89,7 @@ func (s *Server) Start(store *persist.Store) (err error) {
 	if s.objects, err = openObjects(store); err != nil {
 		return err
 	}
+	store.SetTier(tier{s.objects})
 	s.lastSync.Store(time.Now().UnixNano())
 	s.background.Go(s.stayJoined)
 	return nil
@@ -101,6 +105,9 @@ func (s *Server) ID() vfs.ServerID { return s.id }
 
 // Done is closed once the server has been retired or closed.
 func (s *Server) Done() <-chan struct{} { return s.life.Done() }
+
+// Retired reports whether the cluster has no more use for the store.
+func (s *Server) Retired() bool { return errors.Is(context.Cause(s.life), crfsproto.ErrRetired) }
 
 // Close stops the server's own work. Close its listeners first, and the store afterwards.
 func (s *Server) Close() error {

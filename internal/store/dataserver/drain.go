@@ -170,7 +170,8 @@ func (r *pieceReader) load(offset int64) error {
 	}
 	var m crfsproto.Map
 	length := min(r.end-offset, int64(len(r.buffer)))
-	if err := r.ask(crfsproto.ProcMapPiece, offset, int(length), &m, crfsproto.MaxMapBytes); err != nil {
+	args := &crfsproto.MapRange{Range: crfsproto.Range{ID: r.ticket, Offset: offset, Length: int(length)}, Near: r.server.id}
+	if err := r.server.name.call(r.ctx, &crfsproto.Call{Proc: crfsproto.ProcMapPiece, Args: args, Results: &m, MaxResults: crfsproto.MaxMapBytes}); err != nil {
 		return err
 	}
 	if m.End <= offset || m.End > offset+length {
@@ -193,11 +194,6 @@ func (r *pieceReader) load(offset int64) error {
 		}
 	}
 	return r.server.peers.Get(r.ctx, elsewhere, r.window, offset)
-}
-
-func (r *pieceReader) ask(proc crfsproto.Proc, offset int64, length int, results xdr.Message, maxBytes int) error {
-	args := &crfsproto.Range{ID: r.ticket, Offset: offset, Length: length}
-	return r.server.name.call(r.ctx, &crfsproto.Call{Proc: proc, Args: args, Results: results, MaxResults: maxBytes})
 }
 
 func (r *pieceReader) at(place vfs.Range) []byte {
@@ -226,7 +222,8 @@ func (r *pieceReader) loadRelayed(ranges []vfs.Range) error {
 		offset := place.Offset
 		for step := range slices.Chunk(r.at(place), crfsproto.MaxBlobBytes) {
 			var data crfsproto.Blob
-			if err := r.ask(crfsproto.ProcReadPiece, offset, len(step), &data, 8+len(step)); err != nil {
+			args := &crfsproto.Range{ID: r.ticket, Offset: offset, Length: len(step)}
+			if err := r.server.name.call(r.ctx, &crfsproto.Call{Proc: crfsproto.ProcReadPiece, Args: args, Results: &data, MaxResults: 8 + len(step)}); err != nil {
 				return err
 			}
 			if offset += int64(len(step)); copy(step, data) < len(step) {

@@ -61,7 +61,7 @@ func (s *Server) Join(ctx context.Context, info persist.Info) error {
 func (s *Server) join(ctx context.Context, was crfsproto.Joined, totalBytes int64) (joined crfsproto.Joined, err error) {
 	args := crfsproto.Join{
 		Store: s.uuid, Boot: s.boot, Joined: was,
-		URLs: s.config.Advertise, Domain: s.config.Domain, Survives: s.config.Survives, TotalBytes: totalBytes,
+		URLs: s.config.Advertise, Domain: s.config.Domain, Survives: s.config.Survives, TotalBytes: totalBytes, Ephemeral: s.config.Ephemeral,
 	}
 	err = s.name.call(ctx, &crfsproto.Call{Proc: crfsproto.ProcJoin, Args: &args, Results: &joined, MaxResults: 24 + crfsproto.MaxText})
 	return joined, err
@@ -100,6 +100,33 @@ func (s *Server) stayJoined() {
 		err = fmt.Errorf("out of touch with the name server: %w", err)
 		if last := s.estranged.Swap(&err); last == nil || (*last).Error() != err.Error() {
 			s.log.Warn("keeping every object until the name server is back", "why", err)
+		}
+	}
+}
+
+// Leave has the data that only this server holds copied to others, for at most a
+// time. It goes on serving meanwhile. An error means that some may be only here.
+func (s *Server) Leave(limit time.Duration) error {
+	const poll = 50 * time.Millisecond
+	for deadline := time.Now().Add(limit); ; time.Sleep(poll) {
+		args, handover := crfsproto.Leave{Server: s.id, Boot: s.boot, Last: time.Now().After(deadline)}, crfsproto.Handover{}
+		ctx, cancel := context.WithTimeout(s.life, neglect)
+		err := s.name.call(ctx, &crfsproto.Call{Proc: crfsproto.ProcLeave, Args: &args, Results: &handover})
+		cancel()
+		switch {
+		case s.life.Err() != nil: // it has been retired
+			return nil
+		case err != nil:
+			return fmt.Errorf("the name server does not answer: %w", err)
+		case handover.Retired:
+			s.end(crfsproto.ErrRetired)
+			return nil
+		case args.Last && handover.Sole:
+			return fmt.Errorf("%v was not enough", limit)
+		case handover.Done && handover.Sole:
+			return errors.New("no other data server can take its data")
+		case handover.Done || args.Last:
+			return nil
 		}
 	}
 }
@@ -147,7 +174,7 @@ func (n *nameServer) close() {
 	}
 }
 
-func (*nameServer) Place() (crfsproto.Placing, error) {
+func (*nameServer) Place(vfs.ServerID) (crfsproto.Placing, error) {
 	return crfsproto.Placing{}, errors.ErrUnsupported
 }
 

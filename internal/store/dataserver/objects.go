@@ -31,10 +31,12 @@ type objectStore struct {
 	store *persist.Store
 	fs    persist.Export
 
-	mu     sync.Mutex
-	files  map[vfs.ObjectID]persist.File // by their first ID
-	fresh  []vfs.ObjectID
-	forgot bool
+	mu      sync.Mutex
+	files   map[vfs.ObjectID]persist.File // by their first ID
+	fresh   []vfs.ObjectID
+	forgot  bool
+	firsts  map[vfs.Handle]vfs.ObjectID // of the files
+	damaged map[vfs.ObjectID]bool
 }
 
 func openObjects(store *persist.Store) (*objectStore, error) {
@@ -42,7 +44,7 @@ func openObjects(store *persist.Store) (*objectStore, error) {
 	if err != nil {
 		return nil, err
 	}
-	o := &objectStore{store: store, fs: fs, files: map[vfs.ObjectID]persist.File{}}
+	o := &objectStore{store: store, fs: fs, files: map[vfs.ObjectID]persist.File{}, firsts: map[vfs.Handle]vfs.ObjectID{}, damaged: map[vfs.ObjectID]bool{}}
 	for page := (vfs.DirPage{}); !page.End; {
 		var cookie uint64
 		if n := len(page.Entries); n > 0 {
@@ -73,14 +75,15 @@ func (o *objectStore) find(id vfs.ObjectID, create bool) (file persist.File, off
 	case !create:
 		err = vfs.ErrNoObject
 	default:
-		if file, err = o.open(fmt.Sprintf("%x", first)); err == nil {
+		if file, err = o.open(first); err == nil {
 			o.files[first] = file
 		}
 	}
 	return file, int64(id-first) * persist.ObjectStride, err
 }
 
-func (o *objectStore) open(name string) (persist.File, error) {
+func (o *objectStore) open(first vfs.ObjectID) (persist.File, error) {
+	name := fmt.Sprintf("%x", first)
 	entry, err := o.fs.Lookup(root, o.fs.Root(), name)
 	if errors.Is(err, syscall.ENOENT) {
 		entry, err = o.fs.Make(root, o.fs.Root(), name, vfs.Spec{Mode: syscall.S_IFREG | 0o600})
@@ -88,6 +91,7 @@ func (o *objectStore) open(name string) (persist.File, error) {
 	if err != nil {
 		return persist.File{}, err
 	}
+	o.firsts[entry.Handle] = first
 	return o.fs.Stateless(root, entry.Handle, vfs.Read|vfs.Write)
 }
 
@@ -119,6 +123,9 @@ func (o *objectStore) remove(ids []vfs.ObjectID) error {
 		if err != nil && !errors.Is(err, vfs.ErrNoObject) {
 			return fmt.Errorf("delete object %d: %w", id, err)
 		}
+		o.mu.Lock()
+		delete(o.damaged, id)
+		o.mu.Unlock()
 	}
 	if len(ids) == 0 {
 		return nil

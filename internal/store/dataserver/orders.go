@@ -42,6 +42,7 @@ func (call *call) sync(args *crfsproto.Sync) (xdr.Message, error) {
 	if problem != nil {
 		report.Problem = problem.Error()
 	}
+	report.Damaged = s.objects.listDamaged()
 	stats := s.store.Stats()
 	report.TotalBytes, report.FreeBytes, report.WrittenBytes, report.ReadBytes = stats.CapacityBytes, stats.FreeBytes, stats.WrittenBytes, stats.ReadBytes
 	if stats.MetadataFull {
@@ -63,15 +64,15 @@ func (call *call) list(args *crfsproto.List) (xdr.Message, error) {
 }
 
 func (call *call) pull(args *crfsproto.Pull) (xdr.Message, error) {
-	s, length := call.server, args.From.Right.Length
-	if length == 0 || length > vfs.MaxBatchBytes {
+	s := call.server
+	if len(args.From) == 0 || args.From[0].Right.Length == 0 || args.From[0].Right.Length > vfs.MaxBatchBytes {
 		return nil, datapath.ErrGarbage
 	}
-	data, err := call.Buffer(length)
+	data, err := call.Buffer(args.From[0].Right.Length)
 	if err != nil {
 		return nil, err
 	}
-	if err := s.peers.FetchAny(s.life, []crfsproto.Source{args.From}, data); err != nil {
+	if err := s.peers.FetchAny(s.life, args.From, data); err != nil {
 		return nil, err
 	}
 	file, offset, err := s.objects.find(args.ID, true)

@@ -67,6 +67,9 @@ const FirstFormat, NewestFormat = 1, 2
 // Paired is a [Medium] whose second copy another server, perhaps an older one, must be able to open.
 type Paired interface {
 	Repairer
+	// RepairOther sees to it that the other copy, if it is current, has good at an
+	// offset, as this one does. Nothing may write the range meanwhile.
+	RepairOther(good []byte, offset int64) (repaired bool, err error)
 	// SetFormat says, before the first write, which format the store has.
 	SetFormat(format uint32)
 	// RaiseFormat is SetFormat for a store in use. It fails unless the other

@@ -1,6 +1,7 @@
 package mirror
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 
@@ -47,4 +48,36 @@ func (p *Primary) rewrite(units medium.Range, other []byte, offset int64, good [
 		return err
 	}
 	return p.local.Fence()
+}
+
+// RepairOther implements [medium.Paired]. It leaves the mirror's bytes around the
+// good ones, since nobody has vouched for this copy's.
+func (p *Primary) RepairOther(good []byte, offset int64) (repaired bool, err error) {
+	p.mu.Lock()
+	out, current := p.out, p.current
+	p.mu.Unlock()
+	if out == nil || !current {
+		return false, nil
+	}
+	units := p.info.Units(offset, int64(len(good)))
+	other := make([]byte, units.Length)
+	within := other[offset-units.Offset:][:len(good)]
+	if err := out.read(other, units.Offset); err != nil || bytes.Equal(within, good) {
+		return false, err
+	}
+	err = p.hold(units, func() error {
+		if err := out.read(other, units.Offset); err != nil { // a neighbour may have been written since
+			return err
+		}
+		copy(within, good)
+		sent, err := out.send(nil, other, units.Offset, true)
+		if err != nil {
+			return err
+		}
+		return out.flush(sent)
+	})
+	if err == nil {
+		p.copy.counts.repairs.Add(1)
+	}
+	return err == nil, err
 }

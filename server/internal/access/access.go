@@ -17,12 +17,13 @@ const nobody = 65534
 
 // Rules has the fields of a server.Export, which documents them.
 type Rules struct {
-	Name         string
-	Allow        []netip.Prefix
-	ReadOnly     bool
-	NoRootSquash bool
-	QuotaBytes   int64
-	Key          []byte
+	Name              string
+	Allow             []netip.Prefix
+	ReadOnly          bool
+	NoRootSquash      bool
+	QuotaBytes        int64
+	Copies, MaxCopies int
+	Key               []byte
 }
 
 // Export is a tree of the store and its rules.

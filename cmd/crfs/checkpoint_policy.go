@@ -1,0 +1,115 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"strconv"
+	"syscall"
+
+	"github.com/urfave/cli/v2"
+
+	"github.com/crfs/crfs/internal/cli/cmdline"
+	"github.com/crfs/crfs/internal/vfs"
+)
+
+func policyCommand() *cli.Command {
+	return &cli.Command{
+		Name:      "policy",
+		Usage:     "show or change how a directory's checkpoints are committed and kept",
+		ArgsUsage: "PARENT",
+		Description: `The server applies the policy to the directories directly in PARENT. A flag that
+is not given keeps its value.
+
+Retention removes only committed checkpoints, never one that waits to drain, and
+none until a newer one has verified.
+
+Examples:
+  crfs policy --keep 3 --commit-on .metadata /ckpt/job
+  crfs policy --commit-on-rename 'step-*' /ckpt/job
+  crfs policy --copies 2 --lazy-copies /ckpt/job
+  crfs policy --clear /ckpt/job`,
+		Flags: []cli.Flag{
+			&cli.IntFlag{Name: "keep", DefaultText: "all", Usage: "keep the last `N` checkpoints; 0 keeps all"},
+			&cli.BoolFlag{Name: "prune-drain", Usage: "delete the drained copy of a checkpoint that --keep removes"},
+			&cli.StringFlag{Name: "commit-on", Usage: "commit a directory when a file in it is renamed to `NAME`"},
+			&cli.StringFlag{Name: "commit-on-rename", Usage: "commit a directory when it is renamed to match `GLOB`"},
+			&cli.IntFlag{Name: "copies", DefaultText: "as above PARENT", Usage: "keep `N` copies, in different failure domains, of all beneath PARENT"},
+			&cli.BoolFlag{Name: "lazy-copies", Usage: "let a write wait only for its first copy"},
+			&cli.BoolFlag{Name: "clear", Usage: "start from no policy"},
+			timeoutFlag(queryTimeout),
+		},
+		Action: action(runPolicy),
+	}
+}
+
+type policyReport struct {
+	Keep           int    `json:"keep"`
+	PruneDrain     bool   `json:"prune_drain"`
+	CommitOn       string `json:"commit_on"`
+	CommitOnRename string `json:"commit_on_rename"`
+	Copies         int    `json:"copies"`
+	LazyCopies     bool   `json:"lazy_copies"`
+}
+
+func runPolicy(t *task) error {
+	reply, err := t.catalog.Policy(t.Context.Context, t.dir)
+	if policy, given := t.amend(reply.Policy); err == nil && given {
+		reply, err = t.catalog.SetPolicy(t.Context.Context, t.dir, policy)
+	}
+	if errors.Is(err, syscall.EINVAL) {
+		return cmdline.Usage(err)
+	} else if err != nil {
+		return err
+	}
+	if reply.Warning != "" {
+		t.warn("%s", reply.Warning)
+	}
+	p := reply.Policy
+	p.Copies, p.LazyCopies = max(1, reply.Protection.Copies), reply.Protection.Lazy
+	keep := "all"
+	if p.Keep > 0 {
+		keep = strconv.Itoa(p.Keep)
+	}
+	orNone := func(name string) string {
+		if name == "" {
+			return "-"
+		}
+		return printable(name)
+	}
+	return show(t, policyReport(p), cmdline.Table([][]string{
+		{"keep", keep}, {"prune-drain", fmt.Sprint(p.PruneDrain)},
+		{"commit-on", orNone(p.CommitOn)}, {"commit-on-rename", orNone(p.CommitOnRename)},
+		{"copies", strconv.Itoa(p.Copies)}, {"lazy-copies", fmt.Sprint(p.LazyCopies)},
+	}))
+}
+
+// amend applies the flags to a policy, and reports whether there were any.
+func (t *task) amend(p vfs.Policy) (_ vfs.Policy, given bool) {
+	has := func(flag string) bool {
+		given = given || t.IsSet(flag)
+		return t.IsSet(flag)
+	}
+	if has("clear") && t.Bool("clear") {
+		p = vfs.Policy{}
+	}
+	if has("keep") {
+		p.Keep = t.Int("keep")
+		p.PruneDrain = p.PruneDrain && p.Keep > 0
+	}
+	if has("prune-drain") {
+		p.PruneDrain = t.Bool("prune-drain")
+	}
+	if has("commit-on") {
+		p.CommitOn = t.String("commit-on")
+	}
+	if has("commit-on-rename") {
+		p.CommitOnRename = t.String("commit-on-rename")
+	}
+	if has("copies") {
+		p.Copies = t.Int("copies")
+	}
+	if has("lazy-copies") {
+		p.LazyCopies = t.Bool("lazy-copies")
+	}
+	return p, given
+}
