@@ -86,6 +86,8 @@ type inode struct {
 
 	// The rest is not stored: it follows from the operations applied.
 	usedBytes  int64
+	in         *inode // the directory of its latest name, which had this cookie
+	cookie     int64
 	links      uint32 // names that lead to it
 	opens      uint32
 	writers    uint32 // opens for writing
@@ -139,7 +141,7 @@ func (n *inode) initialize() int64 {
 func (n *inode) addEntry(name string, cookie int64, child *inode) int64 {
 	n.dir.entries.Set(cookie, dirent{name, child})
 	n.dir.cookies[name] = cookie
-	child.links++
+	child.links, child.in, child.cookie = child.links+1, n, cookie
 	if child.dir != nil {
 		child.dir.parent, child.dir.name = n, name
 		n.dir.subdirs++

@@ -96,7 +96,7 @@ func (s *suite) rebuild(c *cluster, parent string) error {
 		return err
 	}
 	began := time.Now()
-	if _, err := s.output("", s.program("crfsd"), "retire", "--force", "--store", c.store, victim.url); err != nil {
+	if _, err := s.output("", c.name.command(s.program("crfsd"), "retire", "--force", "--store", c.store, victim.url)...); err != nil {
 		return err
 	}
 	if err := s.protect(dir); err != nil {
