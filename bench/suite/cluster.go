@@ -41,6 +41,11 @@ func (s *suite) serveBehind(megabits int, store string, flagsFor func(url string
 	if started.link, err = s.openLink(megabits); err != nil {
 		return started, err
 	}
+	if s.drainMount != "" {
+		if started.link, err = s.mountDrain(started.link, s.drainMount); err != nil {
+			return started, err
+		}
+	}
 	started.url = "tcp://" + started.address
 	if megabits == 0 {
 		started.url = fmt.Sprint("tcp://127.0.0.1:", 3000+len(s.cleanups))

@@ -1,69 +1,59 @@
 package main
 
 import (
-	"context"
-	"errors"
 	"fmt"
 	"os"
-	"os/exec"
-	"strings"
+	"path/filepath"
 	"time"
-
-	"github.com/minio/minio-go/v7"
-	"github.com/minio/minio-go/v7/pkg/credentials"
 
 	"github.com/crfs/crfs/bench"
 )
 
 const (
-	// S3 shares the two cores, so the drain gets slower links than the other steps.
-	drainMegabits = 80
-	s3Address     = bridgeAddress + ":8333"
-	s3Bucket      = "checkpoints"
-	s3Identities  = `{"identities": [{"name": "bench", "actions": ["Admin", "Read", "Write", "List"],
-	"credentials": [{"accessKey": "bench", "secretKey": "bench-secret"}]}]}`
+	// The drain's server and its mounts share the two cores, so the drain gets slower links than the other steps.
+	drainMegabits = 160
+	drainURL      = "tcp://" + bridgeAddress + ":2999"
 )
 
-// startS3 runs SeaweedFS on the bridge, and points the servers that start later at it.
-func (s *suite) startS3() error {
-	dir, err := s.tempDir("s3")
-	if err = errors.Join(err, s.openBridge()); err != nil {
-		return err
+// mountDrain gives what runs behind a link its own mount of the drain's filesystem.
+func (s *suite) mountDrain(l link, dir string) (link, error) {
+	l.ownMounts = true
+	mount, err := s.startOn(l, "crfs", "mount", "--foreground", "--log-level=error", "--pool-size=32M", "--server", drainURL, dir)
+	if err == nil {
+		l.ownMounts, l.mountsOf = false, mount.Process.Pid
 	}
-	weed := exec.Command("weed", strings.Fields(fmt.Sprintf(`server -ip=%[2]s -ip.bind=%[2]s -dir=%[1]s -master.peers=none -master.telemetry=false
-		-master.volumeSizeLimitMB=1024 -volume.max=32 -volume.minFreeSpace=0 -filer.localSocket=%[1]s/filer
-		-s3 -s3.localSocket=%[1]s/s3 -s3.config=%[1]s/s3.json -s3.port.iceberg=0`, dir, bridgeAddress))...)
-	weed.Dir, weed.Env = dir, append(os.Environ(), "WEED_MASTER_VOLUME_GROWTH_COPY_1=1")
-	if err := errors.Join(os.WriteFile(dir+"/s3.json", []byte(s3Identities), 0o600), weed.Start()); err != nil {
-		return fmt.Errorf("%w; install seaweedfs from conda-forge", err)
-	}
-	s.cleanups = append(s.cleanups, func() error { return kill(weed) })
-	for name, value := range map[string]string{"ENDPOINT_URL": "http://" + s3Address, "REGION": "us-east-1", "ACCESS_KEY_ID": "bench", "SECRET_ACCESS_KEY": "bench-secret"} {
-		err = errors.Join(err, os.Setenv("AWS_"+name, value))
-	}
-	client, clientErr := minio.New(s3Address, &minio.Options{Creds: credentials.NewEnvAWS(), Region: "us-east-1"})
-	if err = errors.Join(err, clientErr); err != nil {
-		return err
-	}
-	ctx, cancel := context.WithTimeout(s.ctx, time.Minute)
-	defer cancel()
-	for {
-		_ = client.MakeBucket(ctx, s3Bucket, minio.MakeBucketOptions{}) // it fails once the bucket exists
-		if _, err = client.PutObject(ctx, s3Bucket, "probe", strings.NewReader("x"), 1, minio.PutObjectOptions{}); err == nil || ctx.Err() != nil {
-			return err
-		}
-		time.Sleep(100 * time.Millisecond)
-	}
+	return l, err
 }
 
-// drainOut times a checkpoint from its commit until its copy has been read back.
+// drainOut times a checkpoint from its commit until its copy has been read back. A lone
+// crfsd on the bridge stands for the site's parallel filesystem.
 func (s *suite) drainOut() error {
-	if err := s.startS3(); err != nil {
+	store, err := s.newStore(s.tmpfs, 4<<30)
+	if err == nil {
+		err = s.openBridge()
+	}
+	if err == nil {
+		_, err = s.serveOn(link{}, store, drainURL, exportFlags("")...)
+	}
+	if err != nil {
 		return err
 	}
+	site, _, err := s.mount("drain", drainURL)
+	if err != nil {
+		return err
+	}
+	for _, size := range clusterSizes {
+		if err := os.Mkdir(filepath.Join(site.Dir, fmt.Sprint(size.servers)), 0o755); err != nil {
+			return err
+		}
+	}
+	if s.drainMount, err = s.tempDir("drain"); err != nil {
+		return err
+	}
+	defer func() { s.drainMount = "" }()
 	plan := func(servers int) clusterPlan {
 		plan := s.limitedCluster(servers)
-		plan.megabits, plan.nameFlags = drainMegabits, []string{"--drain", fmt.Sprint("s3://", s3Bucket, "/", servers)}
+		plan.megabits, plan.nameFlags = drainMegabits, []string{"--drain", filepath.Join(s.drainMount, fmt.Sprint(servers))}
 		return plan
 	}
 	return s.onClusters(plan, func(c *cluster, j libcJob) ([]bench.Result, error) {

@@ -8,7 +8,7 @@ import (
 	"strings"
 )
 
-// The suite, its mounts and S3 are on a bridge, with no limit.
+// The suite, its mounts and the drain are on a bridge, with no limit.
 const (
 	bridge        = "crfs-bench"
 	bridgeAddress = "198.18.0.1" // the range is reserved for benchmarks
@@ -20,8 +20,10 @@ const (
 // cores can stand for servers that their network holds back. The zero value is
 // the suite's own loopback.
 type link struct {
-	name    string // of the namespace, and of the bridge's end
-	address string
+	name      string // of the namespace, and of the bridge's end
+	address   string
+	ownMounts bool // a program gets a mount namespace of its own
+	mountsOf  int  // or shares that of this process
 }
 
 // network runs lines of ip and tc, whose words hold no spaces.
@@ -76,7 +78,13 @@ func (l link) command(argv ...string) []string {
 	if l.name == "" {
 		return argv
 	}
-	return append([]string{"nsenter", "--net=/run/netns/" + l.name}, argv...)
+	enter := []string{"nsenter", "--net=/run/netns/" + l.name}
+	if l.ownMounts {
+		enter = append(enter, "unshare", "--mount")
+	} else if l.mountsOf != 0 {
+		enter = append(enter, fmt.Sprintf("--mount=/proc/%d/ns/mnt", l.mountsOf))
+	}
+	return append(enter, argv...)
 }
 
 // traffic is the bytes that some links have carried, as their servers see it.

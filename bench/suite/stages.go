@@ -65,6 +65,7 @@ type suite struct {
 	rounds           int
 	peers            []bench.Target
 	cleanups         []func() error
+	drainMount       string // if servers behind links are to mount the drain
 	bridged          bool
 	links            int // made so far
 	report

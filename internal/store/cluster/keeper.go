@@ -77,7 +77,7 @@ func (k *keeper) latest() (last plan, failure error) {
 
 func (k *keeper) run() {
 	c := k.c
-	planner := planner{c: c, suspects: map[persist.Stored]struct{}{}}
+	planner := planner{c: c, suspects: map[persist.Stored]suspicion{}}
 	var writtenBytes uint64
 	var written time.Time
 	for {
@@ -93,7 +93,9 @@ func (k *keeper) run() {
 		}
 		k.dispatch()
 		pause := syncEvery
-		if len(made.queues) > 0 {
+		if made.heldOff {
+			pause = quietFor
+		} else if len(made.queues) > 0 {
 			pause /= 4
 		}
 		k.mu.Unlock()

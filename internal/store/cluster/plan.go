@@ -19,16 +19,22 @@ const (
 	maxOverflow = 16
 	// A superseded checkpoint gets one turn for this many of the others'.
 	supersededWeight = 8
+	// A file's copies wait until it has been quiet for a moment, since they would lengthen
+	// its writer's stall, but no longer than this.
+	quietFor, maxHoldOff = 100 * time.Millisecond, 5 * time.Second
 )
 
 // planner decides which copies to make next. One goroutine uses it.
 type planner struct {
 	c        *Cluster
-	suspects map[persist.Stored]struct{}
+	suspects map[persist.Stored]suspicion
 	targets  map[uint64]uint64 // by parent, the checkpoint that is being worked on
 	last     *view
 	damage   uint64 // Cluster.damage, at the last plan
 }
+
+// suspicion is when a file was first and last reported. Both are zero if a scan found it.
+type suspicion struct{ first, last time.Time }
 
 // plan is the jobs to do, by their source, and what was found on the way.
 type plan struct {
@@ -38,6 +44,7 @@ type plan struct {
 	// The servers that hold data which no safe one does, and those whose copies are being moved.
 	sole, moving map[vfs.ServerID]bool
 	short, stuck int  // files that have too few copies, and those of them for which nothing can be done
+	heldOff      bool // some files were left for later
 	exhaustive   bool // sole and moving are needed
 }
 
@@ -76,13 +83,17 @@ func (p *planner) next() *plan {
 	if p.last, p.damage = made.view, damage; changed {
 		c.placement.EachFile(func(file persist.Stored) {
 			if !c.examine(made, suspect{file.Standing(), file}, func(job) bool { return false }) {
-				p.suspects[file] = struct{}{}
+				p.suspects[file] = suspicion{}
 			}
 		})
 		made.short, made.stuck = 0, 0
 	}
 	for _, file := range c.placement.TakeSuspects() {
-		p.suspects[file] = struct{}{}
+		known, again := p.suspects[file]
+		if known.last = made.began; !again {
+			known.first = made.began
+		}
+		p.suspects[file] = known
 	}
 	if len(p.suspects) > 0 {
 		p.fill(made)
@@ -94,8 +105,12 @@ func (p *planner) next() *plan {
 // that is done, or a job that saves faster than its copies are made would never have one protected.
 func (p *planner) fill(made *plan) {
 	streams, newest, targets := map[stream][]suspect{}, p.c.placement.Newest(), map[uint64]uint64{}
-	for file := range p.suspects {
+	for file, since := range p.suspects {
 		s := suspect{file.Standing(), file}
+		if s.Parent == 0 && !made.exhaustive && made.began.Sub(since.last) < quietFor && made.began.Sub(since.first) < maxHoldOff {
+			made.heldOff = true
+			continue
+		}
 		key := stream{parent: s.Parent}
 		if s.Parent == 0 {
 			key.owner = s.Owner
