@@ -34,6 +34,7 @@ func (st *state) applyInode(o *op) error {
 	st.inodes[n.ino] = n
 	st.nextIno = max(st.nextIno, n.ino+1)
 	st.metadataBytes += n.initialize()
+	n.chargeWhole(+1)
 	return nil
 }
 
@@ -50,6 +51,7 @@ func (st *state) drop(n *inode) error {
 		st.metadataBytes -= directoryCost
 	}
 	st.metadataBytes -= inodeCost
+	n.chargeWhole(-1)
 	n.xattrs, n.dropped = nil, true
 	delete(st.inodes, n.ino)
 	return nil

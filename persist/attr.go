@@ -43,6 +43,9 @@ func (e Export) setAttr(who vfs.Cred, h vfs.Handle, change vfs.Change, ctime *vf
 			return nil, errSealed
 		}
 		a, err := t.planChange(who, n, change, e.request.OwnerOverride)
+		if err == nil {
+			err = n.mayRegroup(who, a.gid)
+		}
 		if err != nil {
 			return nil, err
 		}

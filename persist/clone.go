@@ -93,7 +93,8 @@ func (t *txn) mayAdopt(r *pendingClone, into *inode) error {
 			return err
 		}
 	}
-	return cmp.Or(into.mayGrow(r.usedBytes), t.mayGrow(ordinary, r.metadataBytes+blockBytes))
+	more := Amount{Bytes: r.usedBytes, Files: int64(r.count)}
+	return cmp.Or(into.mayReceive(r.op.privileged != 0, &r.op.attrs, more), t.mayGrow(ordinary, r.metadataBytes+blockBytes))
 }
 
 // reservation keeps the inode numbers from first on for a pending clone.

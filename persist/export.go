@@ -189,7 +189,7 @@ func (e Export) StatFS(vfs.Cred) (vfs.Usage, error) {
 		_, ownFree := s.ownCapacity()
 		freeFiles := max(0, min(s.budget-s.metadataBytes, ownFree/2)) / (inodeCost + nameCost)
 		if quota := e.export.quotaBytes; quota > 0 {
-			total, free = min(total, quota), min(free, e.export.quotaLeft())
+			total, free = min(total, quota), min(free, e.export.quotaLeft(vfs.Owner{}))
 		}
 		return vfs.Usage{
 			TotalBytes: uint64(total), FreeBytes: uint64(free),

@@ -148,7 +148,8 @@ func (e Export) make(t *txn, who vfs.Cred, dir vfs.Handle, name string, spec vfs
 			return nil, err
 		}
 	}
-	if err := cmp.Or(t.mayNumber(1), t.mayGrow(ordinary, inodeCost+directoryCost+nameCost+valueCost(name, spec.Target))); err != nil {
+	growthBytes := inodeCost + directoryCost + nameCost + valueCost(name, spec.Target)
+	if err := cmp.Or(t.mayNumber(1), parent.mayReceive(who.UID == 0, &a, Amount{Files: 1}), t.mayGrow(ordinary, growthBytes)); err != nil {
 		return nil, err
 	}
 	n := t.makeInode(e.export.id, spec, a)

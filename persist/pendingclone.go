@@ -25,6 +25,7 @@ type pendingClone struct {
 
 	// What it will add to the state's totals.
 	metadataBytes, usedBytes, extents int64
+	ledger                            ledger
 	sources                           map[string]int64
 	zones                             *zones.Allocator
 	shares                            map[int]zones.Usage
@@ -33,7 +34,7 @@ type pendingClone struct {
 }
 
 func newPendingClone(o op, z *zones.Allocator) *pendingClone {
-	return &pendingClone{op: o, linked: map[*inode]*inode{}, sources: map[string]int64{}, zones: z, shares: map[int]zones.Usage{}}
+	return &pendingClone{op: o, ledger: ledger{}, linked: map[*inode]*inode{}, sources: map[string]int64{}, zones: z, shares: map[int]zones.Usage{}}
 }
 
 // build gives up once the pending clone is past roomBytes of metadata.
@@ -91,6 +92,7 @@ func (r *pendingClone) copy(source *inode) *inode {
 	r.count++
 	r.metadataBytes += n.initialize()
 	r.usedBytes += n.usedBytes
+	r.ledger.add(&n.attrs, 0, Amount{Bytes: n.usedBytes, Files: 1})
 	return n
 }
 
@@ -144,7 +146,9 @@ func (st *state) adopt(r *pendingClone, into *export) {
 	st.unadopted -= int(r.count)
 	st.metadataBytes += r.metadataBytes
 	st.extents += r.extents
-	into.usage.bytes[0] += r.usedBytes // until the sweep gives them their protection
+	for owner, u := range r.ledger { // with the default copies, until the sweep gives them their protection
+		into.ledger.addTo(owner, 0, Amount{Bytes: u.bytes[0], Files: u.files})
+	}
 	for source, files := range r.sources {
 		st.sources[source] += files
 	}

@@ -44,7 +44,6 @@ func asNoRoom(err error) *noRoomError {
 var (
 	errFull       = fmt.Errorf("the store is full: %w", syscall.ENOSPC)
 	errOverBudget = fmt.Errorf("the store's metadata budget is spent: %w", syscall.ENOSPC)
-	errOverQuota  = fmt.Errorf("the export's quota is spent: %w", syscall.EDQUOT)
 )
 
 func (s *Store) full() error { return &noRoomError{errFull, s.zones.Gained()} }
@@ -131,7 +130,7 @@ func (e Export) withRoom(wantBytes int64, attempt func() (result, error)) (resul
 	}
 	// The answer rests on what was free, so it is asked again if more has come free.
 	for lastFreeBytes := int64(-1); ; {
-		now := e.describeShortage(wantBytes, errors.Is(short, errOverQuota))
+		now := e.describeShortage(wantBytes, short)
 		if now.FreeBytes <= lastFreeBytes {
 			break
 		}
@@ -153,11 +152,13 @@ func (e Export) withRoom(wantBytes int64, attempt func() (result, error)) (resul
 	return s.refuse(e.request, short)
 }
 
-func (e Export) describeShortage(wantBytes int64, overQuota bool) Shortage {
+func (e Export) describeShortage(wantBytes int64, cause error) Shortage {
+	quota, overQuota := errors.AsType[*quotaError](cause)
 	short := Shortage{Export: e.Name(), OverQuota: overQuota, WantBytes: wantBytes, Withdrawals: e.store.Withdrawals(), export: e.export}
 	e.store.locked(func() {
 		if _, short.FreeBytes = e.store.capacity(); overQuota {
-			short.FreeBytes = min(short.FreeBytes, e.export.quotaLeft())
+			short.Owner, short.OfFiles = quota.owner, quota.files
+			short.FreeBytes = min(short.FreeBytes, e.export.quotaLeft(quota.owner))
 		}
 	})
 	return short

@@ -71,7 +71,8 @@ type export struct {
 	id         uint32
 	name       string
 	rootIno    uint64
-	usage      usage
+	ledger     ledger
+	quotas     Quotas
 	quotaBytes int64
 	copies     int // where no directory says
 }
@@ -146,7 +147,7 @@ func (st *state) applyToInode(o *op) error {
 		if o.attrs.size < 0 {
 			return errMalformed
 		}
-		n.attrs = o.attrs
+		n.setAttrs(o.attrs)
 	case opDrop:
 		return st.drop(n)
 	case opLink:
@@ -183,7 +184,7 @@ func (st *state) applyToInode(o *op) error {
 func (st *state) export(id uint32) *export {
 	e := st.exports[id]
 	if e == nil {
-		e = &export{id: id, name: fmt.Sprintf("lost-%d", id)}
+		e = &export{id: id, name: fmt.Sprintf("lost-%d", id), ledger: ledger{}}
 		st.exports[id] = e
 		st.metadataBytes += tableRowCost + vfs.MaxName
 	}

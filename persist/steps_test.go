@@ -91,7 +91,8 @@ func (s *Store) audit() error {
 		}
 	}
 	for _, n := range s.inodes {
-		again := &inode{kind: n.kind, export: want.export(n.export.id)}
+		again := &inode{kind: n.kind, export: want.export(n.export.id), attrs: n.attrs}
+		again.chargeWhole(+1)
 		want.metadataBytes += again.initialize()
 		for _, e := range n.extents.All() {
 			want.count(again, e, +1)
@@ -111,7 +112,7 @@ func (s *Store) audit() error {
 	totals := func(st *state) string {
 		text := fmt.Sprint(st.metadataBytes, st.extents, st.unadopted, st.zones.LiveBytes(), st.sources)
 		for _, id := range slices.Sorted(maps.Keys(st.exports)) {
-			text += fmt.Sprint(" ", st.exports[id].usage)
+			text += fmt.Sprint(" ", st.exports[id].accounts(vfs.User, nil), st.exports[id].account(vfs.Owner{}).Used)
 		}
 		for i := range st.zones.Len() {
 			text += fmt.Sprint(" ", st.zones.Usage(i))

@@ -26,8 +26,10 @@ type Tier interface {
 type Shortage struct {
 	Export               string
 	OverQuota            bool
-	WantBytes, FreeBytes int64  // of the store, or of the quota
-	Withdrawals          uint64 // as [Store.Withdrawals] counts them
+	Owner                vfs.Owner // of that quota
+	OfFiles              bool      // rather than of bytes
+	WantBytes, FreeBytes int64     // of the store, or of the quota
+	Withdrawals          uint64    // as [Store.Withdrawals] counts them
 
 	export *export
 }

@@ -202,7 +202,7 @@ func mapGrowthBytes(runs []vfs.Run) int64 { return 2 * extentCost * int64(len(ru
 func (t *txn) mapRuns(n *inode, w written) error {
 	runs, placed := w.runs, w.placed
 	var growthBytes int64
-	if n.export.quotaBytes > 0 {
+	if n.boundsBytes() {
 		for _, run := range runs {
 			growthBytes += int64(run.Length) - n.mappedBytes(run.Offset, run.End())
 		}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"maps"
 	"net/netip"
 	"slices"
 	"strings"
@@ -12,6 +13,7 @@ import (
 
 	"github.com/crfs/crfs/internal/store/datapath"
 	"github.com/crfs/crfs/internal/vfs"
+	"github.com/crfs/crfs/persist"
 )
 
 // MinKeyBytes is the length of the shortest shared key that an export takes.
@@ -52,6 +54,8 @@ type Export struct {
 	NoRootSquash bool
 	// QuotaBytes bounds the export's data. Zero leaves it the whole store.
 	QuotaBytes int64
+	// Quotas bounds the bytes and files of each user and group within it.
+	Quotas persist.Quotas
 	// Copies is how many a file has where no policy says, by default 1. A policy may ask for up to MaxCopies, by default 8.
 	Copies, MaxCopies int
 	// Key, if set, is a secret that clients must prove they hold. Stock NFS
@@ -129,7 +133,7 @@ func (e Export) check() error {
 	switch {
 	case len(e.Name) > vfs.MaxName || strings.ContainsAny(e.Name, "/\x00"):
 		return fmt.Errorf("a name has at most %d bytes and no slash", vfs.MaxName)
-	case e.QuotaBytes < 0:
+	case e.QuotaBytes < 0 || hasNegative(e.Quotas):
 		return errors.New("the quota cannot be negative")
 	case min(e.Copies, e.MaxCopies) < 0 || max(e.Copies, e.MaxCopies) > vfs.MaxCopies:
 		return fmt.Errorf("a file has from 1 to %d copies", vfs.MaxCopies)
@@ -141,4 +145,9 @@ func (e Export) check() error {
 		return errors.New("an allowed network is not valid; write it like 10.0.0.0/24")
 	}
 	return nil
+}
+
+func hasNegative(q persist.Quotas) bool {
+	limits := slices.AppendSeq(slices.AppendSeq([]persist.Amount{q.User, q.Group}, maps.Values(q.Users)), maps.Values(q.Groups))
+	return slices.ContainsFunc(limits, func(limit persist.Amount) bool { return min(limit.Bytes, limit.Files) < 0 })
 }

@@ -95,6 +95,7 @@ func New(store *persist.Store, config Config) (*Server, error) {
 			return nil, fmt.Errorf("set up export %q: %w", rules.Name, err)
 		}
 		tree.SetQuota(rules.QuotaBytes)
+		tree.SetQuotas(rules.Quotas)
 		tree.SetCopies(rules.Copies)
 		if rules.Copies > 1 && store.OwnCopies() == 1 {
 			s.log.Warn(checkpoint.UnmirroredNames, "export", rules.Name)

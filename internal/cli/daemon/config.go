@@ -68,6 +68,12 @@ type Export struct {
 	Copies       int        `toml:"copies" json:"copies"`
 	MaxCopies    int        `toml:"max_copies" json:"max_copies"`
 	KeyFile      string     `toml:"key_file" json:"key_file"`
+
+	// UserQuota and GroupQuota are the defaults. Users and Groups depart from them, by name or number.
+	UserQuota  Quota            `toml:"user_quota" json:"user_quota"`
+	GroupQuota Quota            `toml:"group_quota" json:"group_quota"`
+	Users      map[string]Quota `toml:"users" json:"users"`
+	Groups     map[string]Quota `toml:"groups" json:"groups"`
 }
 
 // Drain says where committed checkpoints are copied.
@@ -193,6 +199,9 @@ func (c Config) stackConfig(log *slog.Logger) (stack.Config, error) {
 		export := server.Export{
 			Name: strings.Trim(e.Name, "/"), ReadOnly: e.ReadOnly, NoRootSquash: e.NoRootSquash, Key: key,
 			QuotaBytes: int64(e.Quota), Copies: e.Copies, MaxCopies: e.MaxCopies,
+		}
+		if export.Quotas, err = e.quotas(); err != nil {
+			return stack.Config{}, fmt.Errorf("export %q: %w", export.Name, err)
 		}
 		for _, network := range e.Allow {
 			export.Allow = append(export.Allow, network.Prefix)

@@ -25,7 +25,7 @@ func (c Config) checkMember() error {
 		return nil
 	}
 	hasRules := func(e Export) bool {
-		return e.Name != "" || len(e.Allow) > 0 || e.ReadOnly || e.NoRootSquash || e.Quota != 0 || e.KeyFile != "" || e.Copies+e.MaxCopies != 0
+		return e.Name != "" || len(e.Allow) > 0 || e.ReadOnly || e.NoRootSquash || e.hasQuota() || e.KeyFile != "" || e.Copies+e.MaxCopies != 0
 	}
 	switch {
 	case c.ClusterKeyFile == "":

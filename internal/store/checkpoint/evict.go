@@ -60,29 +60,46 @@ func (s *Service) checkAgain(ctx context.Context, suspect checkpoint) error {
 // parent's newest is the one that a restart reads, so it goes only if a writer
 // is waiting, and no superseded one is on its way to the drain.
 func (s *Service) nextVictim(tried map[uint64]bool) *checkpoint {
-	var short, wanted []*exportIndex
+	short, wanted := map[*exportIndex][]vfs.Owner{}, map[*exportIndex][]vfs.Owner{}
 	for _, ex := range s.exports {
-		if s.pressure.wants(ex.name) {
-			short, wanted = append(short, ex), append(wanted, ex)
-		} else if runsLow(ex.fs) {
-			short = append(short, ex)
-		}
+		wanted[ex] = s.pressure.wanted(ex.name)
+		short[ex] = append(runningLow(ex.fs), wanted[ex]...)
 	}
-	oldest := func(exports []*exportIndex, of func(*exportIndex) oldestFirst) (found *entry) {
-		for _, ex := range exports {
+	oldest := func(needy map[*exportIndex][]vfs.Owner, of func(*exportIndex) oldestFirst) (found *entry) {
+		for ex, owners := range needy {
+			if len(owners) == 0 {
+				continue
+			}
 			list := of(ex)
-			if i := slices.IndexFunc(list, func(e *entry) bool { return !tried[e.seal.Sequence] }); i >= 0 && (found == nil || list[i].rank < found.rank) {
+			helps := func(e *entry) bool { return !tried[e.seal.Sequence] && slices.ContainsFunc(owners, e.holdsDataOf) }
+			if i := slices.IndexFunc(list, helps); i >= 0 && (found == nil || list[i].rank < found.rank) {
 				found = list[i]
 			}
 		}
 		return found
 	}
-	coming := func(ex *exportIndex) bool { return ex.supersededDraining > 0 && s.drainStatus.Load().unready == nil }
+	// One owner's superseded checkpoint is no reason for another to wait.
+	unrelieved := func() map[*exportIndex][]vfs.Owner {
+		if s.drainStatus.Load().unready != nil {
+			return wanted
+		}
+		left, storeIsFull := map[*exportIndex][]vfs.Owner{}, s.pressure.wantsStore()
+		for ex, owners := range wanted {
+			coming := func(owner vfs.Owner) bool {
+				if owner == (vfs.Owner{}) && storeIsFull {
+					return slices.ContainsFunc(s.exports, func(ex *exportIndex) bool { return len(ex.supersededDraining) > 0 })
+				}
+				return slices.ContainsFunc(ex.supersededDraining, func(e *entry) bool { return e.holdsDataOf(owner) })
+			}
+			left[ex] = slices.DeleteFunc(slices.Clone(owners), coming)
+		}
+		return left
+	}
 	return withIndex(s, func(ix *index) *checkpoint {
 		for {
 			e := oldest(short, func(ex *exportIndex) oldestFirst { return ex.superseded })
-			if e == nil && !slices.ContainsFunc(wanted, coming) {
-				e = oldest(wanted, func(ex *exportIndex) oldestFirst { return ex.newest })
+			if e == nil {
+				e = oldest(unrelieved(), func(ex *exportIndex) oldestFirst { return ex.newest })
 			}
 			if e == nil {
 				return nil
@@ -95,9 +112,23 @@ func (s *Service) nextVictim(tried map[uint64]bool) *checkpoint {
 	})
 }
 
-func runsLow(fs persist.Export) bool {
-	usage, err := fs.StatFS(root)
-	return err == nil && usage.FreeBytes < usage.TotalBytes/lowWater
+// holdsDataOf is false of a user or a group until the checkpoint is measured.
+func (e *entry) holdsDataOf(owner vfs.Owner) bool {
+	return owner == vfs.Owner{} || e.contents != nil && e.contents.residentBytes[owner] > 0
+}
+
+// runningLow returns the owners that will soon lack room, of which the export may be one.
+func runningLow(fs persist.Export) (owners []vfs.Owner) {
+	if space, err := fs.StatFS(root); err == nil && space.FreeBytes < space.TotalBytes/lowWater {
+		return []vfs.Owner{{}}
+	}
+	usage := fs.Usage()
+	for _, a := range slices.Concat(usage.Users, usage.Groups) {
+		if a.Limit.Bytes > 0 && a.Limit.Bytes-a.Used.Bytes < a.Limit.Bytes/lowWater {
+			owners = append(owners, a.Owner)
+		}
+	}
+	return owners
 }
 
 // confirm returns the entries of a checkpoint's copy if that is still whole. If

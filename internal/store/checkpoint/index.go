@@ -37,11 +37,10 @@ type exportIndex struct {
 	maxCopies int
 	count     int
 	// These have data that eviction can drop, now or once they have drained.
-	freeableBytes int64
+	freeableBytes map[vfs.Owner]int64
 	unmeasured    int
-	// Of them, the drained ones, and how many superseded ones are on their way.
-	superseded, newest oldestFirst
-	supersededDraining int
+	// Of them, the drained ones, and the superseded ones that are on their way.
+	superseded, newest, supersededDraining oldestFirst
 }
 
 // siblings are the checkpoints in one parent.
@@ -181,7 +180,7 @@ func (e *entry) countEvictable(sign int) {
 	if e.contents == nil {
 		ex.unmeasured += sign
 	} else {
-		ex.freeableBytes += int64(sign) * e.contents.residentBytes
+		ex.countFreeable(e.contents, sign)
 	}
 	switch {
 	case e.drained && e.superseded:
@@ -189,7 +188,18 @@ func (e *entry) countEvictable(sign int) {
 	case e.drained:
 		ex.newest.count(e, sign)
 	case e.superseded && e.failure == nil:
-		ex.supersededDraining += sign
+		ex.supersededDraining.count(e, sign)
+	}
+}
+
+func (ex *exportIndex) countFreeable(c *contents, sign int) {
+	if ex.freeableBytes == nil {
+		ex.freeableBytes = map[vfs.Owner]int64{}
+	}
+	for owner, bytes := range c.residentBytes {
+		if ex.freeableBytes[owner] += int64(sign) * bytes; ex.freeableBytes[owner] == 0 {
+			delete(ex.freeableBytes, owner)
+		}
 	}
 }
 

@@ -65,7 +65,7 @@ func (s *site) summary() string {
 		ex := s.service.exports[0]
 		return fmt.Sprintf("%q %v", byParent, []any{
 			stats.Checkpoints, stats.Damaged, stats.WaitingToDrain, len(ix.beneath), len(ix.byCopy), len(ix.transfers),
-			ex.count, ex.freeableBytes, ex.unmeasured, ex.supersededDraining, paths(ex.superseded), paths(ex.newest),
+			ex.count, ex.freeableBytes, ex.unmeasured, paths(ex.supersededDraining), paths(ex.superseded), paths(ex.newest),
 		})
 	})
 }

@@ -11,13 +11,13 @@ import (
 // contents describes a tree's regular files.
 type contents struct {
 	files, bytes      int64
-	residentBytes     int64 // which eviction would drop
+	residentBytes     map[vfs.Owner]int64 // which eviction would drop, by who is charged for them
 	firstIno, lastIno uint64
 }
 
 // measure gives up where who may not go on.
 func measure(fs persist.Export, who vfs.Cred, dir vfs.Handle) (total contents, err error) {
-	total.firstIno = math.MaxUint64
+	total.firstIno, total.residentBytes = math.MaxUint64, map[vfs.Owner]int64{}
 	err = walk(fs, who, dir, func(_ string, entry vfs.Entry) error {
 		attr := entry.Attr
 		if !isFile(attr) {
@@ -27,7 +27,9 @@ func measure(fs persist.Export, who vfs.Cred, dir vfs.Handle) (total contents, e
 		total.bytes += attr.Size
 		total.firstIno, total.lastIno = min(total.firstIno, attr.Ino), max(total.lastIno, attr.Ino)
 		if origin, _ := fs.Origin(entry.Handle); origin == nil { // or it has just been removed
-			total.residentBytes += attr.UsedBytes / int64(max(1, attr.Nlink))
+			for _, owner := range vfs.OwnersOf(attr.UID, attr.GID) {
+				total.residentBytes[owner] += attr.UsedBytes / int64(max(1, attr.Nlink))
+			}
 		}
 		return nil
 	})

@@ -6,6 +6,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/crfs/crfs/internal/vfs"
 	"github.com/crfs/crfs/persist"
 )
 
@@ -23,8 +24,22 @@ const (
 type pressure struct {
 	mu          sync.Mutex
 	first, last time.Time // of their asking
-	storeBytes  int64
-	quotaBytes  map[string]int64 // by export
+	wants       map[scope]want
+}
+
+// scope is what lacks room: a quota or, as the zero value, the store.
+type scope struct {
+	overQuota bool
+	export    string
+	owner     vfs.Owner
+}
+
+func (s scope) covers(export string) bool { return !s.overQuota || s.export == export }
+
+// want lapses by itself, so that one user's asking does not keep another's alive.
+type want struct {
+	bytes int64
+	asked time.Time
 }
 
 func (p *pressure) recent() bool {
@@ -43,33 +58,51 @@ func (p *pressure) lasted() (_ time.Duration, waiting bool) {
 	return time.Since(p.first), true
 }
 
-func (p *pressure) add(export string, overQuota bool, bytes int64) {
+func (p *pressure) add(short persist.Shortage, bytes int64) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	now := time.Now()
 	if now.Sub(p.last) > askTimeout {
-		p.first, p.storeBytes, p.quotaBytes = now, 0, map[string]int64{}
+		p.first, p.wants = now, map[scope]want{}
 	}
-	if p.last = now; overQuota {
-		p.quotaBytes[export] = max(p.quotaBytes[export], bytes)
-	} else {
-		p.storeBytes = max(p.storeBytes, bytes)
+	where := scope{overQuota: short.OverQuota}
+	if short.OverQuota {
+		where.export, where.owner = short.Export, short.Owner
 	}
+	if earlier := p.wants[where]; now.Sub(earlier.asked) <= askTimeout {
+		bytes = max(bytes, earlier.bytes)
+	}
+	p.last, p.wants[where] = now, want{bytes, now}
 }
 
-// wants reports whether room in this export would help a writer.
-func (p *pressure) wants(export string) bool {
+// wanted returns the owners of the data in an export whose eviction would help a writer.
+func (p *pressure) wanted(export string) (owners []vfs.Owner) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return time.Since(p.last) < urgentFor && (p.storeBytes > 0 || p.quotaBytes[export] > 0)
+	for where, w := range p.wants {
+		if where.covers(export) && w.bytes > 0 && time.Since(w.asked) < urgentFor {
+			owners = append(owners, where.owner)
+		}
+	}
+	return owners
+}
+
+// wantsStore reports whether a writer waits for room in the store, rather than in a quota.
+func (p *pressure) wantsStore() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	w := p.wants[scope{}]
+	return w.bytes > 0 && time.Since(w.asked) < urgentFor
 }
 
 // relieve counts room that has been made. A writer that it does not serve will ask again.
-func (p *pressure) relieve(export string, bytes int64) {
+func (p *pressure) relieve(export string, freedBytes map[vfs.Owner]int64) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.storeBytes = max(0, p.storeBytes-bytes); p.quotaBytes[export] > 0 {
-		p.quotaBytes[export] -= bytes
+	for where, w := range p.wants {
+		if where.covers(export) {
+			p.wants[where] = want{w.bytes - freedBytes[where.owner], w.asked}
+		}
 	}
 }
 
@@ -77,7 +110,7 @@ func (p *pressure) relieve(export string, bytes int64) {
 func (s *Service) Full(short persist.Shortage) bool {
 	// Retention is asked first: it makes its room before it falls idle.
 	coming := s.retainer.busy()
-	if s.drain == nil {
+	if s.drain == nil || short.OfFiles { // an evicted file is still a file
 		return coming
 	}
 	freeableBytes, measured, stale := s.freeable(short)
@@ -92,22 +125,22 @@ func (s *Service) Full(short persist.Shortage) bool {
 			s.Full(short)
 		})
 	case freeableBytes >= needBytes:
-		s.pressure.add(short.Export, short.OverQuota, needBytes)
+		s.pressure.add(short, needBytes)
 		s.counters.roomWaits.Add(1)
 		s.evictor.wake(everything)
 	}
 	return true
 }
 
-// freeable returns what the drain and eviction could free of the store, or of an
-// export's quota. Until all is measured it may be more, and if it is stale, less.
+// freeable returns what the drain and eviction could free of the store, or of a
+// quota. Until all is measured it may be more, and if it is stale, less.
 func (s *Service) freeable(short persist.Shortage) (bytes int64, measured, stale bool) {
 	s.index.mu.Lock()
 	defer s.index.mu.Unlock()
 	measured = true
 	for _, ex := range s.exports {
 		if !short.OverQuota || ex.name == short.Export {
-			bytes, measured = bytes+ex.freeableBytes, measured && ex.unmeasured == 0
+			bytes, measured = bytes+ex.freeableBytes[short.Owner], measured && ex.unmeasured == 0
 		}
 	}
 	return bytes, measured, short.Withdrawals > s.index.withdrawals

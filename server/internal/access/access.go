@@ -22,6 +22,7 @@ type Rules struct {
 	ReadOnly          bool
 	NoRootSquash      bool
 	QuotaBytes        int64
+	Quotas            persist.Quotas
 	Copies, MaxCopies int
 	Key               []byte
 }
