@@ -35,6 +35,7 @@ package client
 
 import (
 	"cmp"
+	"crypto/tls"
 	"errors"
 	"io"
 	"io/fs"
@@ -71,6 +72,9 @@ type Options struct {
 	Timeout time.Duration
 	// Key is the secret of an export that demands one.
 	Key []byte
+	// TLS is called for each connection to a tls:// URL, so it can return renewed
+	// certificates. Nil trusts the system's authorities, and offers no certificate.
+	TLS func() *tls.Config
 	// Local is the URL of the data server on this node, or several with commas
 	// between. It gets the first copy of what is written, while it has room.
 	Local string

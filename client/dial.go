@@ -20,7 +20,7 @@ var errNothingToForce = errors.New("only rdma:// and shm:// have a choice of pat
 
 // Dial connects to the first of urls that answers, and turns to the others if
 // that one goes away, so all must lead to the same export. A URL is
-// rdma://host[:port][/export], tcp://host[:port][/export] or
+// rdma://host[:port][/export], the same with tcp:// or tls://, or
 // shm:///path/to.sock. ctx bounds only the dialling. If there are several URLs
 // and only a standby mirror answers, Dial waits up to 30 s for a failover.
 //
@@ -35,8 +35,11 @@ func Dial(ctx context.Context, urls []string, options Options) (*Client, error) 
 	if err != nil {
 		return nil, err
 	}
-	if options.forcesTransfers() && !slices.ContainsFunc(servers, func(u link.URL) bool { return u.Scheme != link.TCP }) {
+	if options.forcesTransfers() && !slices.ContainsFunc(servers, func(u link.URL) bool { return !u.Stream() }) {
 		return nil, errNothingToForce
+	}
+	if plain := len(link.OnlyPrivate(dialOptions.Local)) < len(dialOptions.Local); plain && link.AnyTLS(servers) {
+		return nil, errors.New("the server is reached by TLS, so the local one needs a tls:// or shm:// URL")
 	}
 	source, err := dialSource(ctx, nfsclient.FindPorts(ctx, servers), dialOptions)
 	if err != nil {
@@ -68,6 +71,7 @@ func (o Options) remoteOptions() (remote.Options, error) {
 		Key:   o.Key,
 		Flush: transfer.FlushMode(o.Flush),
 	}
+	options.Link.TLS = o.TLS
 	if o.Local != "" {
 		if _, err := link.ParseList(o.Local); err != nil {
 			return options, err

@@ -2,6 +2,7 @@ package main
 
 import (
 	"errors"
+	"log/slog"
 	"slices"
 
 	"github.com/urfave/cli/v2"
@@ -20,7 +21,7 @@ func doctorCommand() *cli.Command {
 
 Example:
   crfs doctor --server rdma://ckpt1,tcp://ckpt1`,
-		Flags:  []cli.Flag{&cli.StringFlag{Name: "server", Usage: "also try each of these `URLS`, and their data servers"}, keyFileFlag(), cmdline.JSONFlag()},
+		Flags:  append([]cli.Flag{&cli.StringFlag{Name: "server", Usage: "also try each of these `URLS`, and their data servers"}, keyFileFlag(), cmdline.JSONFlag()}, tlsFlags()...),
 		Action: runDoctor,
 	}
 }
@@ -33,6 +34,10 @@ func runDoctor(c *cli.Context) error {
 	if err != nil {
 		return err
 	}
+	certificates, err := tlsOption(c, slog.Default())
+	if err != nil {
+		return err
+	}
 	findings := doctor.Node()
 	if c.IsSet("server") {
 		urls, err := link.ParseList(c.String("server"))
@@ -40,10 +45,10 @@ func runDoctor(c *cli.Context) error {
 			return cmdline.Usage(err)
 		}
 		for _, url := range urls {
-			findings = append(findings, doctor.Server(c.Context, url, key))
+			findings = append(findings, doctor.Server(c.Context, url, key, certificates))
 		}
 		if slices.ContainsFunc(findings, func(f doctor.Finding) bool { return f.Check == "server" && f.Verdict == doctor.OK }) {
-			findings = append(findings, doctor.DataServers(c.Context, urls, key)...)
+			findings = append(findings, doctor.DataServers(c.Context, urls, key, certificates)...)
 		}
 	}
 	err = cmdline.Print(c, findings, findingsTable(findings))

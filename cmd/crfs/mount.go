@@ -34,7 +34,7 @@ Examples:
   crfs mount --server rdma://ckpt1,tcp://ckpt1 --allow-other /ckpt
   crfs mount --dir /lustre/project /ckpt`,
 		Flags: append([]cli.Flag{
-			&cli.StringFlag{Name: "server", Usage: "use the first of these `URLS` that answers: rdma://HOST, tcp://HOST or shm:///SOCKET, with commas between"},
+			&cli.StringFlag{Name: "server", Usage: "use the first of these `URLS` that answers: rdma://HOST, tcp://HOST, tls://HOST or shm:///SOCKET, with commas between"},
 			&cli.StringFlag{Name: "local", Usage: "put first copies on the data server of this node, at `URL`"},
 			&cli.StringFlag{Name: "store", Usage: "serve the store at `PATH` from this process"},
 			cmdline.SizeFlag("size", 0, "create a missing store with `SIZE`, or format a blank device"),
@@ -52,7 +52,7 @@ Examples:
 			&cli.StringFlag{Name: "flush", Usage: "force one `WAY` to flush directly placed data: native, read or request"},
 			&cli.StringFlag{Name: "metrics", Usage: "serve /metrics, /healthz and /debug/pprof on `HOST:PORT`"},
 			&cli.StringFlag{Name: "log", DefaultText: "/var/log/crfs.log for root, else ~/.local/state/crfs/crfs.log", Usage: "once in the background, append the log to `FILE`"},
-		}, cmdline.LogFlags()...),
+		}, append(tlsFlags(), cmdline.LogFlags()...)...),
 		Action: runMount,
 	}
 }
@@ -106,6 +106,9 @@ func mountConfig(c *cli.Context) (config mounter.Config, err error) {
 		return config, cmdline.Usage(err)
 	}
 	if config.Source, err = mountSource(c); err != nil {
+		return config, err
+	}
+	if config.Client.TLS, err = tlsOption(c, logger); err != nil {
 		return config, err
 	}
 	config.Client.Key, err = stack.ReadKey(c.String("key-file"))

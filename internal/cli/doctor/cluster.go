@@ -9,15 +9,17 @@ import (
 
 	"github.com/crfs/crfs/internal/mount/remote"
 	"github.com/crfs/crfs/internal/rpc/link"
+	"github.com/crfs/crfs/internal/rpc/oncrpc"
 )
 
 // DataServers connects to those that a name server would have this node write to.
 // It finds nothing at a lone server, nor at one that does not answer, which is for [Server] to say.
-func DataServers(ctx context.Context, urls []link.URL, key []byte) (findings []Finding) {
+func DataServers(ctx context.Context, urls []link.URL, key []byte, certificates oncrpc.TLS) (findings []Finding) {
 	const check = "data-servers"
 	ctx, cancel := context.WithTimeout(ctx, 15*time.Second)
 	defer cancel()
-	fs, err := remote.Dial(ctx, urls, remote.Options{Key: key, Link: link.Options{Timeout: 5 * time.Second, Logger: slog.New(slog.DiscardHandler)}})
+	linking := link.Options{DialOptions: link.DialOptions{TLS: certificates}, Timeout: 5 * time.Second, Logger: slog.New(slog.DiscardHandler)}
+	fs, err := remote.Dial(ctx, urls, remote.Options{Key: key, Link: linking})
 	if err != nil {
 		return nil
 	}

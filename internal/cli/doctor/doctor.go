@@ -22,6 +22,7 @@ import (
 	"github.com/crfs/crfs/internal/rpc/fabric"
 	"github.com/crfs/crfs/internal/rpc/fabric/verbs"
 	"github.com/crfs/crfs/internal/rpc/link"
+	"github.com/crfs/crfs/internal/rpc/oncrpc"
 )
 
 // Verdict is how much a finding matters.
@@ -120,10 +121,10 @@ func dax() Finding {
 }
 
 // Server connects to url as a mount would.
-func Server(ctx context.Context, url link.URL, key []byte) Finding {
+func Server(ctx context.Context, url link.URL, key []byte, certificates oncrpc.TLS) Finding {
 	ctx, cancel := context.WithTimeout(ctx, 15*time.Second)
 	defer cancel()
-	c, err := client.Dial(ctx, []string{url.String()}, client.Options{Key: key, Timeout: 5 * time.Second, Logger: slog.New(slog.DiscardHandler)})
+	c, err := client.Dial(ctx, []string{url.String()}, client.Options{Key: key, TLS: certificates, Timeout: 5 * time.Second, Logger: slog.New(slog.DiscardHandler)})
 	var stats client.Stats
 	if err == nil {
 		stats = c.Stats()

@@ -79,7 +79,7 @@ func Run(ctx context.Context, options Options) (report Report, err error) {
 		defer func() { err = errors.Join(err, os.RemoveAll(dir)) }()
 		options.URL = link.URL{Scheme: link.SHM, Socket: filepath.Join(dir, "socket")}
 	}
-	if options.URL.Scheme == link.TCP {
+	if options.URL.Stream() {
 		return report, errors.New("TCP has only one path; give an shm or rdma URL")
 	}
 	report.Fabric = options.URL.Scheme

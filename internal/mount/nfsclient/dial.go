@@ -128,7 +128,7 @@ func mountExport(ctx context.Context, conn *link.Conn) (m mount, err error) {
 	m.path = "/" + u.Export
 	if u.MountPort == 0 {
 		m.root, err = askForRoot(ctx, conn.Do, m.path)
-		if _, refused := errors.AsType[oncrpc.Refusal](err); !refused || u.Scheme == link.SHM {
+		if _, refused := errors.AsType[oncrpc.Refusal](err); !refused || u.Private() {
 			return m, err
 		}
 		if u.MountPort, err = findPort(ctx, u.Host, nfs3.MountProgram, mountTimeout); err != nil {

@@ -6,8 +6,6 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/crfs/crfs/internal/rpc/crfsproto"
-	"github.com/crfs/crfs/internal/rpc/objects"
 	"github.com/crfs/crfs/internal/vfs"
 )
 
@@ -46,7 +44,7 @@ func (fs *FS) reach(ctx context.Context, server vfs.ServerID) error {
 	if err != nil {
 		return err
 	}
-	conn, err := objects.Dial(ctx, address, objects.Options{Rank: crfsproto.Client, Link: fs.options.Link, Counters: &fs.counters.Counters})
+	conn, err := fs.objects.Dial(ctx, address)
 	if err == nil {
 		conn.Close()
 	}

@@ -18,6 +18,8 @@ type DialOptions struct {
 	// PrivilegedPort dials TCP from a port below 1024 if this process may, as
 	// most NFS servers demand by default.
 	PrivilegedPort bool
+	// TLS is for tls connections. Nil trusts the system's authorities.
+	TLS oncrpc.TLS
 	// RDMA tunes rdma and shm connections.
 	RDMA rpcrdma.DialOptions
 	// Host is nil for the one that the whole process shares.
@@ -43,7 +45,10 @@ func dial(ctx context.Context, u URL, options DialOptions) (oncrpc.Monitored, er
 		return options.Transport(u)
 	}
 	meter := cmp.Or(options.Meter, new(oncrpc.Meter))
-	if u.Scheme == TCP {
+	switch u.Scheme {
+	case TLS:
+		return oncrpc.DialTLS(ctx, u.Address(), options.TLS, meter)
+	case TCP:
 		return oncrpc.DialTCP(ctx, u.Address(), oncrpc.TCPOptions{PrivilegedPort: options.PrivilegedPort, Meter: meter})
 	}
 	host, err := options.Host.orShared()

@@ -20,6 +20,8 @@ type ListenOptions struct {
 	// Resources bounds what peers can make the server hold. Give all of a
 	// server's listeners the same one. Nil makes one with the default limits.
 	Resources *oncrpc.Resources
+	// TLS is needed by tls listeners.
+	TLS oncrpc.TLS
 	// RDMA tunes rdma and shm listeners.
 	RDMA rpcrdma.ListenOptions
 	// Host is nil for the one that the whole process shares.
@@ -53,11 +55,16 @@ func Listen(u URL, service oncrpc.Service, options ListenOptions) (*Listener, er
 	return l, nil
 }
 
-func (l *Listener) start(service oncrpc.Service, options ListenOptions) error {
-	if l.url.Scheme != TCP {
+func (l *Listener) start(service oncrpc.Service, options ListenOptions) (err error) {
+	var tcp *oncrpc.TCPListener
+	switch l.url.Scheme {
+	case TCP:
+		tcp, err = oncrpc.ListenTCP(l.url.Address(), service, options.Resources, options.Logger)
+	case TLS:
+		tcp, err = oncrpc.ListenTLS(l.url.Address(), options.TLS, service, options.Resources, options.Logger)
+	default:
 		return l.startRDMA(service, options)
 	}
-	tcp, err := oncrpc.ListenTCP(l.url.Address(), service, options.Resources, options.Logger)
 	if err == nil {
 		l.transport, l.url.Port = tcp, int(tcp.Addr().Port())
 	}

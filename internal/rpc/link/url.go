@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/url"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 )
@@ -14,10 +15,11 @@ import (
 const (
 	RDMA = "rdma"
 	TCP  = "tcp"
+	TLS  = "tls"
 	SHM  = "shm"
 )
 
-var defaultPorts = map[string]int{RDMA: 20049, TCP: 2049}
+var defaultPorts = map[string]int{RDMA: 20049, TCP: 2049, TLS: 20490}
 
 // maxSocketPathBytes is the room in a sockaddr_un.
 const maxSocketPathBytes = 107
@@ -50,11 +52,12 @@ func ParseList(text string) ([]URL, error) {
 }
 
 // Parse parses rdma://host[:port][/export], tcp://host[:port][/export], either
-// with ?mountport=N, or shm:///path/to.sock with an optional ?export=NAME.
+// with ?mountport=N, tls://host[:port][/export], or shm:///path/to.sock with an
+// optional ?export=NAME.
 func Parse(text string) (URL, error) {
 	u, err := parse(text)
 	if err != nil {
-		return URL{}, fmt.Errorf("bad URL %q: %w; write rdma://host:20049, tcp://host:2049 or shm:///path/to.sock", text, err)
+		return URL{}, fmt.Errorf("bad URL %q: %w; write rdma://host:20049, tcp://host:2049, tls://host:20490 or shm:///path/to.sock", text, err)
 	}
 	return u, nil
 }
@@ -69,7 +72,7 @@ func parse(text string) (u URL, err error) {
 	switch u.Scheme {
 	case SHM:
 		err = u.parseSocket(rest)
-	case RDMA, TCP:
+	case RDMA, TCP, TLS:
 		err = u.parseAddress(rest)
 	default:
 		err = fmt.Errorf("the scheme %q is unknown", scheme)
@@ -129,7 +132,7 @@ func (u *URL) parseQuery(query string) error {
 			return fmt.Errorf("the option %q is given twice", name)
 		case name == "export" && u.Scheme == SHM:
 			u.Export = strings.Trim(values[0], "/")
-		case name == "mountport" && u.Scheme != SHM:
+		case name == "mountport" && !u.Private():
 			if u.MountPort, err = parsePort(values[0]); err != nil {
 				return err
 			}
@@ -138,6 +141,25 @@ func (u *URL) parseQuery(query string) error {
 		}
 	}
 	return nil
+}
+
+// Private reports whether no one on the network can read a connection to u.
+func (u URL) Private() bool { return u.Scheme == TLS || u.Scheme == SHM }
+
+// Stream reports whether u is on TCP, encrypted or not, and so has no RDMA.
+func (u URL) Stream() bool { return u.Scheme == TCP || u.Scheme == TLS }
+
+// AnyTLS reports whether one of urls is a tls:// one.
+func AnyTLS(urls []URL) bool {
+	return slices.ContainsFunc(urls, func(u URL) bool { return u.Scheme == TLS })
+}
+
+// OnlyPrivate returns those of some URLs that are [URL.Private].
+func OnlyPrivate(texts []string) []string {
+	return slices.DeleteFunc(slices.Clone(texts), func(text string) bool {
+		u, err := Parse(strings.TrimSpace(text))
+		return err != nil || !u.Private()
+	})
 }
 
 // Address returns the host and port, or the socket's path.

@@ -55,6 +55,8 @@ type Options struct {
 	Transfer transfer.Options
 	Counters *transfer.Counters // may be nil
 	Local    []string           // the URLs of the data server on this node, if it has one
+	// Private passes over every URL that others on the network could read.
+	Private bool
 }
 
 // Client is safe for concurrent use.
@@ -142,6 +144,11 @@ func (c *Client) Stats() Stats {
 		LocalServer: int(c.local.id()), Connections: c.connections, Dials: c.made.Load(), WrittenBytes: c.writtenBytes.Load(), ReadBytes: c.readBytes.Load(),
 		Failures: c.failures.Load(), RedirectedWrites: c.redirectedWrites.Load(), RelayedReads: c.relayedReads.Load(),
 	}
+}
+
+// Dial connects as c would, but the connection is the caller's.
+func (c *Client) Dial(ctx context.Context, address crfsproto.Address) (*Conn, error) {
+	return Dial(ctx, address, c.options)
 }
 
 // Call makes one call to a server, even one that has just failed.

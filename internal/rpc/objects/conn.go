@@ -27,6 +27,12 @@ type Conn struct {
 
 // Dial connects to the first of a server's URLs at which it proves the pass.
 func Dial(ctx context.Context, address crfsproto.Address, options Options) (*Conn, error) {
+	if options.Private {
+		advertised := address.URLs
+		if address.URLs = link.OnlyPrivate(advertised); len(address.URLs) == 0 {
+			return nil, noAnswer{fmt.Errorf("it has no tls:// URL among %q, and this end came by TLS", advertised)}
+		}
+	}
 	urls, err := link.ParseList(strings.Join(address.URLs, ","))
 	if err != nil {
 		return nil, err

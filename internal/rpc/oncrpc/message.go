@@ -21,6 +21,7 @@ const (
 	flavorNone, flavorSys      = 0, 1
 	rpcVersion                 = 2
 	authTooWeak                = 5
+	authNeedsTLS               = 0x63726673 // crfs's own, since other servers say authTooWeak for much else
 	maxAuthBytes, maxNameBytes = 400, 255
 	maxGroups                  = 16
 
@@ -60,6 +61,8 @@ func AppendRefusal(buf []byte, xid uint32, why Refusal) []byte {
 		return xdr.AppendWords(buf, xid, typeReply, denied, rpcMismatch, why.Low, why.High)
 	case why.Code == Denied:
 		return xdr.AppendWords(buf, xid, typeReply, denied, authError, authTooWeak)
+	case why.Code == NeedsTLS:
+		return xdr.AppendWords(buf, xid, typeReply, denied, authError, authNeedsTLS)
 	case why.Code == VersionMismatch:
 		return xdr.AppendWords(buf, xid, typeReply, accepted, flavorNone, 0, uint32(why.Code), why.Low, why.High)
 	default:
@@ -114,7 +117,7 @@ func parseAuthSys(body []byte, auth *Auth) bool {
 }
 
 // ParseReply returns a reply's XID and all that follows its header. With a
-// Refusal the XID is valid too.
+// Refusal or ErrNeedsTLS the XID is valid too.
 func ParseReply(message []byte) (xid uint32, results []byte, err error) {
 	c := xdr.Decoder(message)
 	xid = c.Next()
@@ -133,6 +136,8 @@ func ParseReply(message []byte) (xid uint32, results []byte, err error) {
 	case denied:
 		if why.Code = Denied; c.Next() == rpcMismatch {
 			why.Low, why.High = c.Next(), c.Next()
+		} else if len(c.Bytes()) >= 4 && c.Next() == authNeedsTLS {
+			return xid, nil, ErrNeedsTLS
 		}
 	default:
 		c.Fail("an unknown reply status")

@@ -198,8 +198,11 @@ func (w *recordWriter) write(header, body, payload []byte) error {
 
 func (w *recordWriter) writev(header, body, payload, padding []byte) error {
 	w.parts = [...][]byte{header, body, payload, padding}
+	defer clear(w.parts[:])
+	if encrypted, ok := w.out.(*tlsConn); ok {
+		return encrypted.writev(w.parts[:])
+	}
 	w.buffers = w.parts[:]
 	_, err := w.buffers.WriteTo(w.out)
-	clear(w.parts[:])
 	return err
 }

@@ -13,16 +13,19 @@ type Service interface {
 
 // Peer is the far end of a served connection.
 type Peer struct {
-	Transport string         // "tcp", "rdma" or "shm"
+	Transport string         // "tcp", "tls", "rdma" or "shm"
 	Addr      netip.AddrPort // not on shm
 	Local     netip.AddrPort // not on shm
 	Process   *Auth          // only on shm: what the kernel vouches for, with all groups
-	Exposer   Exposer        // nil on tcp; usable once Admit has returned
+	Exposer   Exposer        // nil on tcp and tls; usable once Admit has returned
 	Account   *Account       // what the connection holds of the server's memory
 	// Disconnect ends the connection and the peer's access to this end's
 	// memory. It does not wait for calls being served.
 	Disconnect func()
 }
+
+// Private reports whether no one on the network can read the connection.
+func (p Peer) Private() bool { return p.Transport == "tls" || p.Transport == "shm" }
 
 func (p Peer) String() string {
 	if p.Process != nil {
@@ -76,7 +79,7 @@ type Refusal struct {
 	Low, High uint32 // the versions served, with VersionMismatch
 }
 
-// RefusalCode is an accept_stat of RFC 5531, or Denied.
+// RefusalCode is an accept_stat of RFC 5531, or one of the last two.
 type RefusalCode uint32
 
 // The refusal codes.
@@ -86,7 +89,8 @@ const (
 	ProcedureUnavailable
 	GarbageArgs
 	SystemError
-	Denied // MSG_DENIED
+	Denied   // MSG_DENIED
+	NeedsTLS // which reaches the caller as ErrNeedsTLS
 )
 
 func (r Refusal) Error() string {

@@ -18,6 +18,7 @@ const acceptRetryDelay = 50 * time.Millisecond
 // TCPListener serves a Service on a TCP port.
 type TCPListener struct {
 	socket    net.Listener
+	tls       TLS // nil for plain TCP
 	service   Service
 	resources *Resources
 	log       *slog.Logger
@@ -29,13 +30,25 @@ type TCPListener struct {
 
 // ListenTCP starts to serve on address, which is a host and a port.
 func ListenTCP(address string, service Service, resources *Resources, log *slog.Logger) (*TCPListener, error) {
+	return listen(address, nil, service, resources, log)
+}
+
+// ListenTLS is ListenTCP with encryption.
+func ListenTLS(address string, certificates TLS, service Service, resources *Resources, log *slog.Logger) (*TCPListener, error) {
+	if config := certificates.config(); len(config.Certificates) == 0 && config.GetCertificate == nil && config.GetConfigForClient == nil {
+		return nil, errors.New("the server has no certificate; give --tls-cert and --tls-key")
+	}
+	return listen(address, certificates, service, resources, log)
+}
+
+func listen(address string, certificates TLS, service Service, resources *Resources, log *slog.Logger) (*TCPListener, error) {
 	config := net.ListenConfig{KeepAliveConfig: keepAlive}
 	config.SetMultipathTCP(false)
 	socket, err := config.Listen(context.Background(), "tcp", address)
 	if err != nil {
 		return nil, err
 	}
-	l := &TCPListener{socket: socket, service: service, resources: resources, log: log}
+	l := &TCPListener{socket: socket, tls: certificates, service: service, resources: resources, log: log}
 	l.ctx, l.stop = context.WithCancel(context.Background())
 	l.running.Go(func() { AcceptAll(socket.Accept, l.serve, &l.running, log) })
 	return l, nil
@@ -79,28 +92,43 @@ func AcceptAll[C any](accept func() (C, error), serve func(C), running *sync.Wai
 }
 
 func (l *TCPListener) serve(socket net.Conn) {
-	s := &stream{resources: l.resources, writer: recordWriter{out: socket}}
+	s := &stream{resources: l.resources}
 	s.ctx, s.cancel = context.WithCancelCause(l.ctx)
 	context.AfterFunc(s.ctx, func() { _ = socket.Close() }) // nothing is left to lose
 	disconnect := func() { s.fail(errors.New("the server dropped the connection")) }
 	defer disconnect()
 
 	peer := Peer{Transport: "tcp", Addr: addrPort(socket.RemoteAddr()), Local: addrPort(socket.LocalAddr()), Disconnect: disconnect}
+	if l.tls != nil {
+		peer.Transport = "tls"
+	}
 	var err error
 	if s.account, err = l.resources.Open(disconnect); err == nil {
 		defer s.account.Close()
 		peer.Account = s.account
-		s.handler, err = l.service.Admit(peer)
+		err = l.admit(s, socket, peer)
 	}
 	if err != nil {
-		l.resources.LogRefusal(l.log, peer, err)
+		if !errors.Is(err, errPeerClosed) { // as a check that the port is open does
+			l.resources.LogRefusal(l.log, peer, err)
+		}
 		return
 	}
-	s.records = newRecordReader(socket)
 	s.records.moved, s.writer.moved = s.account.moved, s.account.moved
 	l.resources.Relay(s.ctx.Done(), s.work)
 	s.handler.Close()
 	l.log.Debug("a connection ended", "peer", peer.Addr, "cause", context.Cause(s.ctx))
+}
+
+func (l *TCPListener) admit(s *stream, socket net.Conn, peer Peer) (err error) {
+	if l.tls != nil {
+		if socket, err = acceptTLS(socket, l.tls); err != nil {
+			return err
+		}
+	}
+	s.records, s.writer.out = newRecordReader(socket), socket
+	s.handler, err = l.service.Admit(peer)
+	return err
 }
 
 // stream is a served connection.

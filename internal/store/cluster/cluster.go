@@ -37,8 +37,10 @@ type Config struct {
 	Lease     time.Duration // of sessions; grants last a few of them
 	// RebuildAfter is how long a server may be away before its copies are made again.
 	RebuildAfter time.Duration
-	Dial         link.DialOptions
-	Log          *slog.Logger
+	// Private keeps everyone from the data servers' plain URLs.
+	Private bool
+	Dial    link.DialOptions
+	Log     *slog.Logger
 }
 
 // Cluster is safe for concurrent use. A nil one is a lone server's, and may be

@@ -46,11 +46,25 @@ func (c *Cluster) join(args *crfsproto.Join) (crfsproto.Joined, error) {
 	return crfsproto.Joined{Cluster: c.keys.Cluster, Server: m.id, Heard: c.history()[0]}, nil
 }
 
+// usable returns those of a data server's URLs that may be dialled.
+func (c *Cluster) usable(urls []string) ([]string, error) {
+	if !c.config.Private {
+		return urls, nil
+	}
+	if private := link.OnlyPrivate(urls); len(private) > 0 {
+		return private, nil
+	}
+	return nil, vfs.Errorf(syscall.EPROTONOSUPPORT, "an export demands TLS, so a data server must listen on tls:// and advertise that")
+}
+
 // admit finds the member that a store is, or numbers a new one.
 func (c *Cluster) admit(args *crfsproto.Join) (m *member, isNew bool, err error) {
 	was := args.Joined
 	if _, err := link.ParseList(strings.Join(args.URLs, ",")); err != nil {
 		return nil, false, fmt.Errorf("%w: %w", err, syscall.EINVAL)
+	}
+	if _, err := c.usable(args.URLs); err != nil {
+		return nil, false, err
 	}
 	switch {
 	case c.life.Err() != nil:

@@ -67,7 +67,8 @@ func (c *Cluster) Address(rank crfsproto.Rank, id vfs.ServerID) (crfsproto.Addre
 	if m == nil || m.State.lost() {
 		return crfsproto.Address{}, vfs.Errorf(syscall.ENODEV, "the cluster has no data server %d", id)
 	}
-	return crfsproto.Address{URLs: m.URLs, Pass: c.keys.Pass(rank, id)}, nil
+	urls, err := c.usable(m.URLs)
+	return crfsproto.Address{URLs: urls, Pass: c.keys.Pass(rank, id)}, err
 }
 
 // Redeem checks that receipts are a session's, and are for the bytes of runs,

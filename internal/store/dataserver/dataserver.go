@@ -9,6 +9,7 @@ import (
 	"errors"
 	"log/slog"
 	"math/rand/v2"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -75,6 +76,8 @@ func New(config Config) *Server {
 	s.contacted, s.syncing = make(chan struct{}), make(chan struct{}, 1)
 	s.life, s.end = context.WithCancelCause(context.Background())
 	options := objects.Options{Rank: crfsproto.Peer, Link: link.Options{DialOptions: config.Dial, Logger: s.log}}
+	join, _ := link.ParseList(strings.Join(config.Join, ",")) // Join reports its error
+	options.Private = link.AnyTLS(join)
 	s.name = nameServer{life: s.life, options: options, address: crfsproto.Address{URLs: config.Join, Pass: s.keys.Pass(crfsproto.Peer, vfs.NameServer)}}
 	s.peers = objects.New(&s.name, options)
 	return s

@@ -46,6 +46,9 @@ const (
 type Config struct {
 	// Peer is where the other server listens.
 	Peer link.URL
+	// TLS is for a Peer on tls://, and Key is the cluster key, if there is one.
+	TLS oncrpc.TLS
+	Key []byte
 	// Allow lists where else its connections may come from.
 	Allow []netip.Prefix
 	// Etcd lists endpoints. With none, an operator decides the roles.
@@ -121,8 +124,10 @@ func New(m medium.Medium, store Store, config Config) (*Node, error) {
 	n := &Node{config: config, medium: m, store: store, leaseTime: config.Timeout, log: cmp.Or(config.Logger, slog.Default()), orders: make(chan promotion)}
 	var err error
 	n.copy, err = mirror.NewCopy(m, mirror.Options{
-		Dial:    func(ctx context.Context) (oncrpc.Conn, error) { return link.Dial(ctx, config.Peer, link.DialOptions{}) },
-		Timeout: config.Timeout, Arbitrated: len(config.Etcd) > 0, Logger: n.log,
+		Dial: func(ctx context.Context) (oncrpc.Conn, error) {
+			return link.Dial(ctx, config.Peer, link.DialOptions{TLS: config.TLS})
+		},
+		Timeout: config.Timeout, Arbitrated: len(config.Etcd) > 0, Key: config.Key, Logger: n.log,
 	})
 	if err == nil && n.copy.Label().Role == mirror.Unpaired {
 		var blank bool

@@ -24,6 +24,7 @@ const resolveEvery = 30 * time.Second
 type connection struct {
 	peer    oncrpc.Peer
 	pair    oncrpc.Handler // nil unless the other server may be calling
+	exposed bool           // it is plain, and the other server must come by TLS
 	term    *term          // nil unless it was admitted as a client
 	client  oncrpc.Handler
 	dropped atomic.Bool
@@ -31,7 +32,7 @@ type connection struct {
 
 // Admit implements oncrpc.Service.
 func (n *Node) Admit(peer oncrpc.Peer) (oncrpc.Handler, error) {
-	c := &connection{peer: peer}
+	c := &connection{peer: peer, exposed: n.config.Peer.Scheme == link.TLS && !peer.Private()}
 	if n.mayBePeer(peer) {
 		c.pair = n.copy.Handler(peer)
 	}
@@ -101,6 +102,8 @@ func (c *connection) PayloadAt(proc oncrpc.Procedure, prefix []byte) (int, bool)
 
 func (c *connection) Serve(req *oncrpc.Request) {
 	switch handler := c.handlerOf(req.Procedure); {
+	case req.Program == mirror.Program && c.exposed:
+		_ = req.Refuse(oncrpc.Refusal{Code: oncrpc.NeedsTLS}) // a failure has ended the connection
 	case handler != nil && (req.Program == mirror.Program || (!c.dropped.Load() && c.term.holds())):
 		handler.Serve(req)
 	case req.Program == mirror.Program:

@@ -14,14 +14,16 @@ import (
 	"github.com/crfs/crfs/internal/store/medium"
 )
 
-// Options configures a Copy. Every field but Arbitrated must be set.
+// Options configures a Copy. Every field but Arbitrated and Key must be set.
 type Options struct {
 	Dial Dialer
 	// Timeout is how long the other server may stay silent.
 	Timeout time.Duration
 	// Arbitrated says that this server takes its role from etcd.
 	Arbitrated bool
-	Logger     *slog.Logger
+	// Key is the cluster key, which the two servers prove to each other.
+	Key    []byte
+	Logger *slog.Logger
 }
 
 // Copy is one server's half of a pair. It starts out refusing to be written.
@@ -31,6 +33,8 @@ type Copy struct {
 	options Options
 	counts  counts
 	failed  chan error
+
+	warnKeyless sync.Once
 
 	labelMu sync.Mutex // held while the label is written
 	label   atomic.Pointer[Label]
@@ -54,6 +58,7 @@ func NewCopy(m medium.Medium, options Options) (*Copy, error) {
 	if label.Role == Unpaired {
 		label = Label{Node: NewID()}
 	}
+	label.Keyed = label.Keyed && len(options.Key) > 0
 	c := &Copy{medium: m, options: options, failed: make(chan error, 1)}
 	c.label.Store(&label)
 	return c, nil
@@ -62,16 +67,20 @@ func NewCopy(m medium.Medium, options Options) (*Copy, error) {
 // Label returns the copy's label.
 func (c *Copy) Label() Label { return *c.label.Load() }
 
-// Relabel durably changes the label.
+// Relabel durably changes the label. It never clears Keyed, which a copy that
+// has no label yet holds only in memory.
 func (c *Copy) Relabel(change func(*Label)) error {
 	c.labelMu.Lock()
 	defer c.labelMu.Unlock()
 	label := c.Label()
-	if change(&label); label == c.Label() {
+	change(&label)
+	if label.Keyed = label.Keyed || c.Label().Keyed; label == c.Label() {
 		return nil
 	}
-	if err := WriteLabel(c.medium, label); err != nil {
-		return err
+	if label.Role != Unpaired || c.Label().Role != Unpaired {
+		if err := WriteLabel(c.medium, label); err != nil {
+			return err
+		}
 	}
 	c.label.Store(&label)
 	return nil
@@ -123,7 +132,7 @@ func (c *Copy) noteFailure(err error) error {
 func (c *Copy) Probe(ctx context.Context) (peer Peer, err error) {
 	ctx, cancel := context.WithTimeout(ctx, c.options.Timeout)
 	defer cancel()
-	if err := c.options.Dial.ask(ctx, procProbe, xdr.Void{}, &peer); err != nil {
+	if err := c.ask(ctx, procProbe, xdr.Void{}, &peer); err != nil {
 		return Peer{}, err
 	}
 	if peer.Node == c.Label().Node {
@@ -155,7 +164,7 @@ func (c *Copy) admit(in *inbound, h hello) (helloReply, error) {
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), c.options.Timeout)
 	defer cancel()
-	if err := c.options.Dial.ask(ctx, procVouch, &h.token, xdr.Void{}); err != nil {
+	if err := c.ask(ctx, procVouch, &h.token, xdr.Void{}); err != nil {
 		return helloReply{}, fmt.Errorf("the mirror's own --mirror must lead back to this server: %w", err)
 	}
 

@@ -21,7 +21,7 @@ import (
 type firstRelease struct{ oncrpc.Handler }
 
 func (f firstRelease) Serve(req *oncrpc.Request) {
-	if req.Number == procFormat {
+	if req.Number >= procFormat {
 		_ = req.Refuse(oncrpc.Refusal{Code: oncrpc.ProcedureUnavailable})
 		return
 	}

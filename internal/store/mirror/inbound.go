@@ -72,7 +72,7 @@ func (in *inbound) Serve(req *oncrpc.Request) {
 	}
 	body, payload, err := in.dispatch(req)
 	switch {
-	case req.Number > procFormat:
+	case req.Number > procProve:
 		_ = req.Refuse(oncrpc.Refusal{Code: oncrpc.ProcedureUnavailable})
 	case errors.Is(err, xdr.ErrMalformed):
 		_ = req.Refuse(oncrpc.Refusal{Code: oncrpc.GarbageArgs})
@@ -97,6 +97,9 @@ func (in *inbound) dispatch(req *oncrpc.Request) (body xdr.Message, payload []by
 		return &Peer{Node: label.Node, Role: label.Role, SizeBytes: c.medium.Info().SizeBytes}, nil, nil
 	case procFormat:
 		return new(word(medium.NewestFormat)), nil, nil
+	case procProve:
+		var p proof
+		return &p, nil, decodeAnd(req, func(challenge proof) (err error) { p, err = c.answer(challenge); return err })
 	case procVouch:
 		return xdr.Void{}, nil, decodeAnd(req, c.confirmToken)
 	case procHello:

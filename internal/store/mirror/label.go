@@ -61,6 +61,8 @@ type Label struct {
 	SizeBytes int64
 	// Arbitrated says that etcd has the last word on the roles.
 	Arbitrated bool
+	// Keyed says that the other server has proved the cluster key, and must go on doing so.
+	Keyed bool
 }
 
 // Degraded reports whether this is a primary that waits for no mirror.
@@ -92,7 +94,7 @@ func (l Label) String() string {
 //	 8  CRC32C of 12 to 96   60  epoch
 //	12  sequence             68  mirror
 //	20  role                 84  size
-//	24  arbitrated           92  zero
+//	24  arbitrated           92  keyed
 //	28  node
 const (
 	labelMagic = medium.LabelMagic
@@ -115,6 +117,7 @@ func (s *slot) Code(c *xdr.Codec) {
 	c.Uint64(&s.Epoch)
 	s.Mirror.Code(c)
 	c.Int64(&s.SizeBytes)
+	c.Bool(&s.Keyed)
 }
 
 func (s slot) encode() []byte {

@@ -50,7 +50,7 @@ type extent struct {
 func (c *Copy) connect(ctx context.Context, within time.Duration, format uint32) (*outbound, error) {
 	greeting, cancel := context.WithTimeout(ctx, within)
 	defer cancel()
-	conn, err := c.options.Dial(greeting)
+	conn, err := c.dial(greeting)
 	if err != nil {
 		return nil, err
 	}

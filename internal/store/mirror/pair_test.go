@@ -86,6 +86,8 @@ type host struct {
 	cut   atomic.Bool // it can dial nobody
 	old   atomic.Bool // it answers new connections as the first release does
 
+	key string // from its next boot
+
 	mu     sync.Mutex
 	medium *sim.Medium
 	copy   *Copy
@@ -125,7 +127,7 @@ func (h *host) boot(m *sim.Medium) {
 		h.setup.wrap(&info)
 	}
 	timeout := cmp.Or(h.setup.timeout, 3*time.Second)
-	c, err := NewCopy(described{m, info}, Options{Dial: h.dial, Timeout: timeout, Logger: slog.New(slog.DiscardHandler)})
+	c, err := NewCopy(described{m, info}, Options{Dial: h.dial, Key: []byte(h.key), Timeout: timeout, Logger: slog.New(slog.DiscardHandler)})
 	check(h.t, err)
 	if c.Label().Role != Leading {
 		c.Follow()

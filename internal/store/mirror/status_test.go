@@ -188,7 +188,9 @@ func TestAMirrorChecksEveryCall(t *testing.T) {
 
 func TestALabelSurvivesCrashesAndOneDamagedSlot(t *testing.T) {
 	rng, m := testenv.Rand(t), sim.New(sim.Disk, 1<<20)
-	labelOf := func(epoch uint64) Label { return Label{Stale, ID{1}, ID{2}, epoch, ID{byte(epoch)}, 1 << 20, true} }
+	labelOf := func(epoch uint64) Label {
+		return Label{Stale, ID{1}, ID{2}, epoch, ID{byte(epoch)}, 1 << 20, true, true}
+	}
 	check(t, WriteLabel(m, labelOf(1)))
 	for found := uint64(1); found < 100; {
 		var image *sim.Medium

@@ -31,9 +31,10 @@ const version = 1
 //	sums        seed, ranges     a checksum for each range
 //	read        range            payload
 //	format                       the newest format of a store that it opens
+//	prove       proof            proof
 //
 // From mark to read, they need a connection that hello has admitted; from expose
-// on, one that has also made its mark. The first release has no format.
+// on, one that has also made its mark. The first release has neither format nor prove.
 const (
 	procPing = iota
 	procProbe
@@ -46,6 +47,7 @@ const (
 	procSums
 	procRead
 	procFormat
+	procProve
 )
 
 const (
@@ -215,14 +217,4 @@ func exchange(ctx context.Context, conn oncrpc.Conn, call *oncrpc.Call, number u
 		return errors.New("the other server sent too few bytes")
 	}
 	return nil
-}
-
-// ask makes one call on a connection of its own.
-func (dial Dialer) ask(ctx context.Context, number uint32, args, results xdr.Message) error {
-	conn, err := dial(ctx)
-	if err != nil {
-		return err
-	}
-	defer func() { _ = conn.Close() }() // the answer is in
-	return exchange(ctx, conn, &oncrpc.Call{}, number, args, results)
 }
