@@ -1,23 +1,21 @@
 package drain
 
 import (
-	"cmp"
 	"context"
+	"crypto/md5"
+	"encoding/base64"
 	"errors"
 	"fmt"
 	"io"
-	"net"
-	"net/url"
-	"os"
 	"path"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
 	"unicode"
 	"unicode/utf8"
 
 	"github.com/minio/minio-go/v7"
-	"github.com/minio/minio-go/v7/pkg/credentials"
 	"github.com/minio/minio-go/v7/pkg/s3utils"
 )
 
@@ -26,14 +24,14 @@ const (
 	singlePartBytes = 16 << 20 // beyond this a file is uploaded in parts
 	// S3's limits on one upload.
 	minPartBytes, maxParts = 5 << 20, 10_000
-	silenceLimit           = time.Minute
 	abortTimeout           = 10 * time.Second
 )
 
 // bucket is a target in S3.
 type bucket struct {
 	client       minio.Core
-	name, prefix string // the prefix is empty or ends in a slash
+	name, prefix string      // the prefix is empty or ends in a slash
+	demandsMD5   atomic.Bool // as one with Object Lock does
 }
 
 func openBucket(location string) (target, string, error) {
@@ -47,77 +45,8 @@ func openBucket(location string) (target, string, error) {
 		}
 		prefix += "/"
 	}
-	client, err := connect()
-	return &bucket{minio.Core{Client: client}, name, prefix}, strings.TrimSuffix("s3://"+name+"/"+prefix, "/"), err
-}
-
-func connect() (*minio.Client, error) {
-	address := cmp.Or(os.Getenv("AWS_ENDPOINT_URL_S3"), os.Getenv("AWS_ENDPOINT_URL"), "https://s3.amazonaws.com")
-	endpoint, err := url.Parse(address)
-	if err != nil || endpoint.Host == "" || endpoint.Scheme != "http" && endpoint.Scheme != "https" || strings.Trim(endpoint.Path, "/") != "" {
-		return nil, fmt.Errorf("the endpoint %q is not valid; set AWS_ENDPOINT_URL like https://host:port", address)
-	}
-	keys, err := findCredentials()
-	if err != nil {
-		return nil, err
-	}
-	secure := endpoint.Scheme == "https"
-	transport, err := minio.DefaultTransport(secure)
-	if err != nil {
-		return nil, err
-	}
-	transport.DialContext = dial
-	return minio.New(endpoint.Host, &minio.Options{
-		Creds: keys, Secure: secure, Transport: transport,
-		Region:     cmp.Or(os.Getenv("AWS_REGION"), os.Getenv("AWS_DEFAULT_REGION")),
-		MaxRetries: 2, // the callers go on trying, and can show why
-	})
-}
-
-// findCredentials looks only where the operator points it.
-func findCredentials() (*credentials.Credentials, error) {
-	if id, secret := os.Getenv("AWS_ACCESS_KEY_ID"), os.Getenv("AWS_SECRET_ACCESS_KEY"); id != "" && secret != "" {
-		return credentials.NewStaticV4(id, secret, os.Getenv("AWS_SESSION_TOKEN")), nil
-	}
-	file := os.Getenv("AWS_SHARED_CREDENTIALS_FILE")
-	if file == "" {
-		return nil, errors.New("no credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_SHARED_CREDENTIALS_FILE")
-	}
-	keys := credentials.NewFileAWSCredentials(file, "")
-	value, err := keys.GetWithContext(nil)
-	if err == nil && value.AccessKeyID == "" {
-		err = errors.New("the profile has no aws_access_key_id")
-	}
-	if err != nil {
-		return nil, fmt.Errorf("read credentials from %s: %w", file, err)
-	}
-	return keys, nil
-}
-
-// watchedConn fails once nothing has moved for silenceLimit. A limit on whole
-// transfers would fail large files on slow links.
-type watchedConn struct{ net.Conn }
-
-func dial(ctx context.Context, network, address string) (net.Conn, error) {
-	conn, err := (&net.Dialer{Timeout: 10 * time.Second}).DialContext(ctx, network, address)
-	if err != nil {
-		return nil, err
-	}
-	return watchedConn{conn}, nil
-}
-
-func (c watchedConn) Read(p []byte) (int, error) {
-	if err := c.SetDeadline(time.Now().Add(silenceLimit)); err != nil {
-		return 0, err
-	}
-	return c.Conn.Read(p)
-}
-
-func (c watchedConn) Write(p []byte) (int, error) {
-	if err := c.SetDeadline(time.Now().Add(silenceLimit)); err != nil {
-		return 0, err
-	}
-	return c.Conn.Write(p)
+	client, err := connect(dial)
+	return &bucket{client: minio.Core{Client: client}, name: name, prefix: prefix}, strings.TrimSuffix("s3://"+name+"/"+prefix, "/"), err
 }
 
 // plainKey reports whether every S3 server takes a key as it is. Listings are
@@ -136,26 +65,52 @@ func (*bucket) shape(size int64) shape {
 }
 
 // begin returns no upload for an object that one request can store.
-func (b *bucket) begin(ctx context.Context, key string, several bool) (string, error) {
+func (b *bucket) begin(ctx context.Context, key string, several bool) (upload string, err error) {
 	if !several {
 		return "", nil
 	}
 	// A crash leaves parts that cost money. Not every policy lets them be listed.
 	_ = b.client.RemoveIncompleteUpload(ctx, b.name, b.prefix+key)
-	return b.client.NewMultipartUpload(ctx, b.name, b.prefix+key, minio.PutObjectOptions{})
+	err = patiently(ctx, func() error {
+		upload, err = b.client.NewMultipartUpload(ctx, b.name, b.prefix+key, minio.PutObjectOptions{})
+		return err
+	})
+	return upload, err
 }
 
-func (b *bucket) putPiece(ctx context.Context, order Order, content io.ReaderAt) (string, error) {
-	key, piece := b.prefix+order.Key, io.NewSectionReader(content, order.Offset, order.Length)
-	switch {
-	case order.Upload != "":
-		part, err := b.client.PutObjectPart(ctx, b.name, key, order.Upload, order.Number, piece, order.Length, minio.PutObjectPartOptions{})
-		return part.ETag, err
-	case order.Length != order.Size:
+// putPiece sends a checksum only if it must: that takes a second reading, and the drain reads all back anyway.
+func (b *bucket) putPiece(ctx context.Context, order Order, content io.ReaderAt) (tag string, err error) {
+	if order.Upload == "" && order.Length != order.Size {
 		return "", errors.New("the file changed while it was being copied")
 	}
-	_, err := b.client.Client.PutObject(ctx, b.name, key, piece, order.Length, minio.PutObjectOptions{})
-	return "", err
+	err = patiently(ctx, func() error {
+		summed := b.demandsMD5.Load()
+		tag, err = b.send(ctx, order, content, summed)
+		if !summed && err != nil && strings.Contains(strings.ToLower(minio.ToErrorResponse(err).Message), "content-md5") {
+			b.demandsMD5.Store(true)
+			tag, err = b.send(ctx, order, content, true)
+		}
+		return err
+	})
+	return tag, err
+}
+
+func (b *bucket) send(ctx context.Context, order Order, content io.ReaderAt, summed bool) (tag string, err error) {
+	var sum string
+	if summed {
+		hash := md5.New()
+		if _, err := io.CopyBuffer(hash, io.NewSectionReader(content, order.Offset, order.Length), make([]byte, blockBytes)); err != nil {
+			return "", err
+		}
+		sum = base64.StdEncoding.EncodeToString(hash.Sum(nil))
+	}
+	key, piece := b.prefix+order.Key, io.NewSectionReader(content, order.Offset, order.Length)
+	if order.Upload == "" {
+		_, err = b.client.PutObject(ctx, b.name, key, piece, order.Length, sum, "", minio.PutObjectOptions{DisableContentSha256: order.Length == 0})
+		return "", err
+	}
+	part, err := b.client.PutObjectPart(ctx, b.name, key, order.Upload, order.Number, piece, order.Length, minio.PutObjectPartOptions{Md5Base64: sum})
+	return part.ETag, err
 }
 
 func (b *bucket) complete(ctx context.Context, whole Order, tags map[int]string) error {
@@ -166,8 +121,10 @@ func (b *bucket) complete(ctx context.Context, whole Order, tags map[int]string)
 	for i := range parts {
 		parts[i] = minio.CompletePart{PartNumber: i + 1, ETag: tags[i+1]}
 	}
-	_, err := b.client.CompleteMultipartUpload(ctx, b.name, b.prefix+whole.Key, whole.Upload, parts, minio.PutObjectOptions{})
-	return err
+	return patiently(ctx, func() error {
+		_, err := b.client.CompleteMultipartUpload(ctx, b.name, b.prefix+whole.Key, whole.Upload, parts, minio.PutObjectOptions{})
+		return err
+	})
 }
 
 func (b *bucket) abort(ctx context.Context, whole Order) {
@@ -179,20 +136,21 @@ func (b *bucket) abort(ctx context.Context, whole Order) {
 }
 
 func (b *bucket) get(ctx context.Context, key string, offset, length int64) (io.ReadCloser, error) {
-	var options minio.GetObjectOptions
+	body := &download{ctx: ctx, bucket: b, key: b.prefix + key, offset: offset}
 	if length > 0 {
-		if err := options.SetRange(offset, offset+length-1); err != nil {
-			return nil, err
-		}
+		body.end = offset + length
 	}
-	body, _, _, err := b.client.GetObject(ctx, b.name, b.prefix+key, options)
+	err := body.open()
 	switch minio.ToErrorResponse(err).Code {
 	case minio.NoSuchKey:
 		return nil, fmt.Errorf("%s: %w", key, errNoObject)
 	case minio.InvalidRange:
 		return io.NopCloser(strings.NewReader("")), nil
 	}
-	return body, err
+	if err != nil {
+		return nil, err
+	}
+	return body, nil
 }
 
 func (b *bucket) list(ctx context.Context, dir string) (map[string]int64, error) {
@@ -209,8 +167,11 @@ func (b *bucket) list(ctx context.Context, dir string) (map[string]int64, error)
 func (b *bucket) remove(ctx context.Context, key string) error {
 	keys := map[string]int64{key: 0}
 	if strings.HasPrefix(key, "data/") {
-		var err error
-		if keys, err = b.list(ctx, key); err != nil {
+		err := b.abortBeneath(ctx, key)
+		if err == nil {
+			keys, err = b.list(ctx, key)
+		}
+		if err != nil {
 			return err
 		}
 	}
@@ -222,7 +183,7 @@ func (b *bucket) remove(ctx context.Context, key string) error {
 	return nil
 }
 
-// sweep has nothing to do: begin drops the unfinished uploads of its own key.
+// sweep has nothing to do: an unfinished upload is resumed, or is dropped by begin or remove.
 func (*bucket) sweep(context.Context) error { return nil }
 
 func (*bucket) finish(string, []Entry) error { return nil }

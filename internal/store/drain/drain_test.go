@@ -119,6 +119,9 @@ func TestTargets(t *testing.T) {
 					test(t, d)
 				})
 			}
+			if target == "s3" {
+				testBehindGateway(t, location)
+			}
 		})
 	}
 }

@@ -3,8 +3,10 @@ package drain
 import (
 	"cmp"
 	"context"
+	"errors"
 	"io"
 	"iter"
+	"strings"
 	"sync"
 )
 
@@ -34,12 +36,13 @@ func (d *Drain) put(ctx context.Context, key string, content io.ReaderAt, size i
 	if spread != nil && d.count > 0 {
 		holder = func(offset int64) int64 { return spread.Holder(offset, blockBytes) }
 	}
-	if whole.Upload, err = d.target.begin(ctx, key, shape.cut(0, size, holder) < size); err != nil {
+	last, tags, keep, err := d.beginOrResume(ctx, whole, shape.cut(0, size, holder) < size)
+	if err != nil {
 		return err
 	}
+	whole.Upload = last.Upload
 	var mu sync.Mutex
-	tags := map[int]string{}
-	err = cmp.Or(d.writing, newWindow(shape.streams)).run(ctx, shape.pieces(whole, content, holder), func(ctx context.Context, order Order) (err error) {
+	err = cmp.Or(d.writing, newWindow(shape.streams)).run(ctx, shape.pieces(last, content, holder), func(ctx context.Context, order Order) (err error) {
 		here := func() (tag string, err error) {
 			err = d.doHere(ctx, func() error {
 				tag, err = d.target.putPiece(ctx, order, content)
@@ -60,17 +63,32 @@ func (d *Drain) put(ctx context.Context, key string, content io.ReaderAt, size i
 	})
 	if err == nil {
 		err = d.target.complete(ctx, whole, tags)
+		keep = keep && !refused(err)
 	}
-	if err != nil {
+	if err != nil && !keep {
 		d.target.abort(ctx, whole)
 	}
 	return err
 }
 
-// pieces yields at least one, and the last ends the file.
+// beginOrResume returns the piece after which to go on, and the tags up to it. If
+// keep is set, the next attempt would find what this one leaves.
+func (d *Drain) beginOrResume(ctx context.Context, whole Order, several bool) (last Order, tags map[int]string, keep bool, err error) {
+	// Only under a file's key is the content always the same.
+	if target, ok := d.target.(resumable); ok && several && strings.HasPrefix(whole.Key, "data/") {
+		last, tags, err = target.unfinished(ctx, whole)
+		if keep = !errors.Is(err, errUnlisted); keep && (err != nil || last.Upload != "") {
+			return last, tags, keep, err
+		}
+	}
+	whole.Upload, err = d.target.begin(ctx, whole.Key, several)
+	return whole, map[int]string{}, keep, err
+}
+
+// pieces yields those that follow order. A file has at least one, and the last ends it.
 func (s shape) pieces(order Order, content io.ReaderAt, holder func(offset int64) int64) iter.Seq[Order] {
 	return func(yield func(Order) bool) {
-		for more := true; more; more = order.end() < order.Size && more {
+		for more := order.Number == 0 || order.end() < order.Size; more; more = order.end() < order.Size && more {
 			if order.Offset = order.end(); s.sparse {
 				order.Offset = skipHole(content, order.Offset, order.Size)
 			}

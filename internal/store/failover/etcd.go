@@ -65,7 +65,8 @@ type observation struct {
 
 // etcdClient is a connection to etcd.
 type etcdClient struct {
-	client  *etcd.Client
+	config  etcd.Config
+	client  *etcd.Client // with a user, nil until the first read
 	timeout time.Duration
 }
 
@@ -79,8 +80,8 @@ func checkEndpoints(endpoints []string) error {
 	return nil
 }
 
-// connectEtcd does not wait for etcd to answer. It takes certificates from
-// the variables that etcdctl reads.
+// connectEtcd does not wait for etcd to answer. It takes certificates and
+// a user from the variables that etcdctl reads.
 func connectEtcd(endpoints []string, timeout time.Duration) (*etcdClient, error) {
 	retry := backoff.DefaultConfig
 	retry.BaseDelay, retry.MaxDelay = timeout/pollsPerTimeout, timeout/renewalsPerLease
@@ -96,14 +97,35 @@ func connectEtcd(endpoints []string, timeout time.Duration) (*etcdClient, error)
 			return nil, fmt.Errorf("cannot load the certificates for etcd: %w; check ETCDCTL_CACERT, ETCDCTL_CERT and ETCDCTL_KEY", err)
 		}
 	}
-	client, err := etcd.New(config)
-	if err != nil {
-		return nil, fmt.Errorf("cannot use etcd at %s: %w", strings.Join(endpoints, ","), err)
+	r := &etcdClient{config: config, timeout: timeout}
+	user, password, _ := strings.Cut(os.Getenv("ETCDCTL_USER"), ":")
+	if separate := os.Getenv("ETCDCTL_PASSWORD"); separate != "" {
+		user, password = os.Getenv("ETCDCTL_USER"), separate
 	}
-	return &etcdClient{client, timeout}, nil
+	switch {
+	case (user == "") != (password == ""):
+		return nil, errors.New("etcd needs both a user and a password, or neither; check ETCDCTL_USER and ETCDCTL_PASSWORD")
+	case user != "":
+		r.config.Username, r.config.Password, r.config.DialTimeout = user, password, timeout/3
+		return r, nil // the library signs in as it opens, and etcd may be away for now
+	}
+	return r, r.open()
 }
 
-func (r *etcdClient) close() { _ = r.client.Close() } // every answer that counts is in
+func (r *etcdClient) open() (err error) {
+	if r.client == nil {
+		if r.client, err = etcd.New(r.config); err != nil {
+			return r.explain(err)
+		}
+	}
+	return nil
+}
+
+func (r *etcdClient) close() {
+	if r.client != nil {
+		_ = r.client.Close() // every answer that counts is in
+	}
+}
 
 // withTimeout bounds one request, so that a member that is cut off costs only part
 // of a lease before another is tried.
@@ -113,12 +135,15 @@ func (r *etcdClient) withTimeout(ctx context.Context) (context.Context, context.
 
 func (r *etcdClient) explain(err error) error {
 	if errors.Is(err, context.DeadlineExceeded) {
-		return fmt.Errorf("etcd does not answer at %s", strings.Join(r.client.Endpoints(), ","))
+		return fmt.Errorf("etcd does not answer at %s", strings.Join(r.config.Endpoints, ","))
 	}
 	return fmt.Errorf("etcd: %w", err)
 }
 
 func (r *etcdClient) read(ctx context.Context, pair mirror.ID) (seen observation, err error) {
+	if err := r.open(); err != nil {
+		return seen, err
+	}
 	ctx, cancel := r.withTimeout(ctx)
 	defer cancel()
 	response, err := r.client.Txn(ctx).Then(etcd.OpGet(leaseKey(pair)), etcd.OpGet(recordKey(pair))).Commit()

@@ -403,6 +403,42 @@ func TestEtcdOverTLS(t *testing.T) {
 	awaitEtcd(t, endpoints...)
 }
 
+func TestEtcdWithAPassword(t *testing.T) {
+	endpoint := startEtcd(t)
+	admin, err := connectEtcd([]string{endpoint}, DefaultTimeout)
+	check(t, err)
+	defer admin.close()
+	ctx, auth := t.Context(), admin.client
+	ok := func(_ any, err error) { t.Helper(); check(t, err) }
+	for _, name := range []string{"root", "crfs"} {
+		ok(auth.UserAdd(ctx, name, "pass:word"))
+		ok(auth.RoleAdd(ctx, name))
+		ok(auth.UserGrantRole(ctx, name, name))
+	}
+	ok(auth.RoleGrantPermission(ctx, "crfs", "/crfs/", etcd.GetPrefixRangeEnd("/crfs/"), etcd.PermissionType(etcd.PermReadWrite)))
+	ok(auth.AuthEnable(ctx))
+	for _, c := range [][4]string{
+		{"", "", endpoint, "user name is empty"}, {"crfs", "", endpoint, "both a user and a password"}, {"crfs:guess", "", endpoint, "authentication failed"},
+		{"crfs", "pass:word", fmt.Sprint("http://127.0.0.1:", rig.FreePort(t)), "does not answer"},
+	} {
+		t.Setenv("ETCDCTL_USER", c[0])
+		t.Setenv("ETCDCTL_PASSWORD", c[1])
+		registry, err := connectEtcd(c[2:3], DefaultTimeout)
+		if err == nil {
+			_, err = registry.read(ctx, mirror.NewID())
+			registry.close()
+		}
+		requireRefusal(t, err, c[3])
+	}
+	a, b := newPair(t, endpoint)
+	held := a.term.Load().lease
+	until := held.until.Load()
+	a.set("admitted")
+	rig.Eventually(t, "the lease is renewed", func() bool { return held.until.Load() > until })
+	a.stop()
+	b.expect("", "admitted")
+}
+
 func TestAStandbyTurnsStrangersAway(t *testing.T) {
 	node, err := New(sim.New(sim.Disk, 1<<20), register{}, Config{
 		Peer: link.URL{Scheme: link.TCP, Host: "192.0.2.2", Port: 2049}, Allow: []netip.Prefix{netip.MustParsePrefix("192.0.2.128/25")},

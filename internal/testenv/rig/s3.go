@@ -30,6 +30,9 @@ func S3Env(port int) []string {
 	return []string{
 		"AWS_ENDPOINT_URL=" + endpoint, "AWS_ENDPOINT_URL_S3=" + endpoint, "AWS_REGION=us-east-1",
 		"AWS_ACCESS_KEY_ID=test", "AWS_SECRET_ACCESS_KEY=test-secret", "AWS_SESSION_TOKEN=",
+		// Whatever this host is, no test may ask its metadata service.
+		"AWS_WEB_IDENTITY_TOKEN_FILE=", "AWS_ENDPOINT_URL_STS=", "AWS_EC2_METADATA_SERVICE_ENDPOINT=", "CRFS_S3_CONTAINER_ENDPOINT=",
+		"AWS_CONTAINER_CREDENTIALS_RELATIVE_URI=", "AWS_CONTAINER_CREDENTIALS_FULL_URI=", "CRFS_S3_ADDRESSING=",
 	}
 }
 
