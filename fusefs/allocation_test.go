@@ -18,7 +18,7 @@ import (
 func TestSteadyWritesAllocateNoPayload(t *testing.T) {
 	dir := testenv.TmpfsDir(t)
 	urls := []string{"shm://" + filepath.Join(dir, "sock")}
-	server, err := daemon.Start(t.Context(), daemon.Config{Store: filepath.Join(dir, "store"), Size: 256 << 20, Listen: urls}, quiet)
+	server, err := daemon.Start(t.Context(), daemon.Config{Store: filepath.Join(dir, "store"), Size: 256 << 20, Listen: urls}, nil, quiet)
 	must(t, err)
 	defer func() { must(t, server.Close()) }()
 	c, err := client.Dial(t.Context(), urls, client.Options{PoolBytes: 8 << 20, Logger: quiet})

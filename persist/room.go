@@ -1,6 +1,7 @@
 package persist
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"syscall"
@@ -90,12 +91,18 @@ func (s *Store) mayGrow(u priority, bytes int64) error {
 // written in sequence: 64 KiB for each GiB.
 func MetadataFor(dataBytes int64) int64 { return dataBytes >> 14 }
 
+// SetMetadataBytes changes [Options.MetadataBytes]. Metadata beyond a new budget stays.
+func (s *Store) SetMetadataBytes(bytes int64) {
+	s.locked(func() { s.budget = cmp.Or(bytes, defaultMetadataBytes) })
+	s.warnIfBudgetIsShort()
+}
+
 func (s *Store) warnIfBudgetIsShort() {
-	var capacityBytes int64
-	s.locked(func() { capacityBytes, _ = s.capacity() })
-	if needed := MetadataFor(capacityBytes); needed > s.budget {
+	var capacityBytes, budget int64
+	s.locked(func() { capacityBytes, _ = s.capacity(); budget = s.budget })
+	if needed := MetadataFor(capacityBytes); needed > budget {
 		s.log.Warn("the memory for metadata does not cover the capacity, so writes will fail before it is full; raise --memory",
-			"capacity", humanize.IBytes(uint64(capacityBytes)), "metadata_budget", humanize.IBytes(uint64(s.budget)), "needed", humanize.IBytes(uint64(needed)))
+			"capacity", humanize.IBytes(uint64(capacityBytes)), "metadata_budget", humanize.IBytes(uint64(budget)), "needed", humanize.IBytes(uint64(needed)))
 	}
 }
 

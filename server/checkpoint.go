@@ -33,14 +33,10 @@ func (d Drain) open() (*drain.Drain, error) {
 	return drain.Open(d.Location)
 }
 
-func (s *Server) startCheckpoints() error {
+func (s *Server) startCheckpoints(exports []checkpoint.Export) error {
 	target, err := s.config.Drain.open()
 	if err != nil {
 		return err
-	}
-	var exports []checkpoint.Export
-	for _, e := range s.exports {
-		exports = append(exports, checkpoint.Export{Export: e.FS, ReadOnly: e.ReadOnly, MaxCopies: e.MaxCopies})
 	}
 	config := checkpoint.Config{Drain: target, BytesPerSecond: s.config.Drain.BytesPerSecond, Parallel: s.config.Drain.Parallel, Log: s.log, Present: s.present}
 	if s.cluster != nil {

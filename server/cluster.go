@@ -56,7 +56,7 @@ func (call *crfsCall) place(near *crfsproto.Server) (xdr.Message, error) {
 	switch {
 	case !call.conn.has(crfsproto.Objects):
 		return nil, errLone
-	case call.session.export.ReadOnly:
+	case call.session.export.Rules().ReadOnly:
 		return nil, syscall.EROFS
 	}
 	placing, err := call.server.cluster.Place(uint64(call.session.id), vfs.ServerID(*near))

@@ -75,14 +75,15 @@ type Limits struct {
 
 // DataPath returns the settings that concern transfers, which a data server has too.
 func (c Config) DataPath() datapath.Config {
-	c = c.withDefaults()
+	c = c.WithDefaults()
 	return datapath.Config{
 		Lease: c.Lease, MaxLeases: c.Limits.Leases, MaxLeaseBytes: c.Limits.LeaseBytes,
 		ReadAfterWriteIsDurable: c.ReadAfterWriteIsDurable, Log: c.Logger,
 	}
 }
 
-func (c Config) withDefaults() Config {
+// WithDefaults returns c with the defaults in the place of its zeros.
+func (c Config) WithDefaults() Config {
 	if len(c.Exports) == 0 {
 		c.Exports = []Export{{}}
 	}

@@ -1,6 +1,7 @@
 package server
 
 import (
+	"cmp"
 	"crypto/rand"
 	"errors"
 	"math"
@@ -13,6 +14,8 @@ import (
 	"github.com/crfs/crfs/server/internal/access"
 )
 
+var errNewlyAdmitted = vfs.Errorf(syscall.EACCES, "the server did not admit this host when it connected; try again")
+
 // handshake is a HELLO that waits for its ATTACH.
 type handshake struct {
 	export *access.Export
@@ -20,17 +23,17 @@ type handshake struct {
 	nonce  crfsproto.Nonce
 }
 
-func (g *handshake) prove(role crfsproto.Role) crfsproto.Proof {
-	if len(g.export.Key) == 0 {
+func (g *handshake) prove(key []byte, role crfsproto.Role) crfsproto.Proof {
+	if len(key) == 0 {
 		return crfsproto.Proof{}
 	}
-	return crfsproto.Prove(g.export.Key, role, g.hello, g.nonce)
+	return crfsproto.Prove(key, role, g.hello, g.nonce)
 }
 
 func (call *crfsCall) hello(args *crfsproto.Hello) (xdr.Message, error) {
 	if call.conn.dropTimer != nil {
 		// An unauthorized peer is not told which exports exist.
-		return nil, call.server.exports[0].CheckHost(call.conn.peer)
+		return nil, cmp.Or(call.server.exports.All()[0].CheckHost(call.conn.peer), errNewlyAdmitted)
 	}
 	e, err := call.server.exports.Named(args.Export)
 	if err == nil {
@@ -42,7 +45,7 @@ func (call *crfsCall) hello(args *crfsproto.Hello) (xdr.Message, error) {
 	g := &handshake{export: e, hello: *args}
 	rand.Read(g.nonce[:])
 	call.conn.handshake.Store(g)
-	return &crfsproto.Challenge{Nonce: g.nonce, NeedsKey: len(e.Key) > 0, Root: e.FS.Root()}, nil
+	return &crfsproto.Challenge{Nonce: g.nonce, NeedsKey: len(e.Rules().Key) > 0, Root: e.FS.Root()}, nil
 }
 
 func (call *crfsCall) attach(args *crfsproto.Attach) (xdr.Message, error) {
@@ -51,7 +54,8 @@ func (call *crfsCall) attach(args *crfsproto.Attach) (xdr.Message, error) {
 	if g == nil || c.session.Load() != nil {
 		return nil, vfs.Errorf(syscall.EPROTO, "ATTACH must follow HELLO, on a connection that has no session")
 	}
-	if len(g.export.Key) > 0 && !g.prove(crfsproto.ClientRole).Equal(args.Proof) {
+	key := g.export.Rules().Key
+	if len(key) > 0 && !g.prove(key, crfsproto.ClientRole).Equal(args.Proof) {
 		return nil, call.recordRefusal(vfs.Errorf(syscall.EACCES, "the key is not that of export %q; copy the server's key file to this host", g.export.Name))
 	}
 	se, err := call.sessionFor(g.export, args.Resume)
@@ -61,6 +65,11 @@ func (call *crfsCall) attach(args *crfsproto.Attach) (xdr.Message, error) {
 	if err != nil {
 		return nil, call.recordRefusal(err)
 	}
+	// A reload since HELLO may have looked for this connection too early.
+	if err := g.export.CheckHost(c.peer); err != nil {
+		c.session.Store(nil)
+		return nil, call.recordRefusal(err)
+	}
 	flushes, preferred := c.data.Placement()
 	features := args.Offered & crfsproto.KnownFeatures
 	if s.cluster == nil {
@@ -68,11 +77,11 @@ func (call *crfsCall) attach(args *crfsproto.Attach) (xdr.Message, error) {
 	}
 	c.features.Store(uint64(features))
 	return &crfsproto.Attached{
-		Proof:        g.prove(crfsproto.ServerRole),
+		Proof:        g.prove(key, crfsproto.ServerRole),
 		Ticket:       s.ticketOf(se),
 		LeaseMillis:  uint32(min(s.config.Lease.Milliseconds(), math.MaxUint32)),
 		MustReclaim:  se.reclaiming.Load(),
-		ReadOnly:     g.export.ReadOnly,
+		ReadOnly:     g.export.Rules().ReadOnly,
 		Survives:     s.survives(),
 		Flushes:      flushes,
 		PreferDirect: preferred,

@@ -26,7 +26,7 @@ func (r *nfsRig) mounts() string {
 
 func TestMountFindsExportsAndTheirDirectories(t *testing.T) {
 	r := newNFSRig(t, Export{}, Export{Name: "jobs"}, Export{Name: "keyed", Key: []byte("sixteen-byte-key")})
-	jobs := r.server.exports[1].FS.Root()
+	jobs := r.server.exports.All()[1].FS.Root()
 	run, private := r.mkdir(nfs3.Where{Dir: jobs, Name: "run"}, 0o755), r.mkdir(r.at("private"), 0o700)
 	inner := r.mkdir(nfs3.Where{Dir: private, Name: "inner"}, 0o777)
 	r.create(r.at("file"), 0o755)

@@ -36,15 +36,18 @@ func TestNFSServesEveryProcedure(t *testing.T) {
 
 func TestNFSAppliesExportRulesToEveryCall(t *testing.T) {
 	r := newNFSRig(t, Export{Allow: []netip.Prefix{netip.MustParsePrefix("192.0.2.0/24")}})
-	samples, rules := r.from("192.0.2.7:700").samples(), &r.server.exports[0].Rules
+	samples, rules := r.from("192.0.2.7:700").samples(), &r.config.Exports[0]
+	reload := func() { r.server.apply(r.config) }
 	for _, s := range samples {
 		r.from("198.51.100.1:700").try(nfs3.ErrAccess, s)
 	}
 	rules.Key = []byte("sixteen-byte-key")
+	reload()
 	for _, s := range samples {
 		r.try(nfs3.ErrAccess, s)
 	}
 	rules.Key, rules.ReadOnly = nil, true
+	reload()
 	for _, s := range samples {
 		if s.mutates {
 			r.try(nfs3.ErrROFS, s)
@@ -70,7 +73,7 @@ func TestNFSSquashesRootAndStrangers(t *testing.T) {
 
 func TestNFSKeepsExportsApart(t *testing.T) {
 	r := newNFSRig(t, Export{Name: "a"}, Export{Name: "b"})
-	file, other := r.create(r.at("file"), 0o644), nfs3.Where{Dir: r.server.exports[1].FS.Root(), Name: "file"}
+	file, other := r.create(r.at("file"), 0o644), nfs3.Where{Dir: r.server.exports.All()[1].FS.Root(), Name: "file"}
 	r.expect(nfs3.ErrXDev, nfs3.ProcRename, &nfs3.RenameArgs{From: r.at("file"), To: other}, new(nfs3.RenameResult))
 	r.expect(nfs3.ErrXDev, nfs3.ProcLink, &nfs3.LinkArgs{Handle: file, To: other}, new(nfs3.LinkResult))
 	var parent nfs3.LookupResult

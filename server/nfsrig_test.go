@@ -58,7 +58,7 @@ func (r *nfsRig) start(m *sim.Medium) {
 	r.must(err)
 	server, err := New(store, r.config)
 	r.must(err)
-	r.medium, r.store, r.server, r.root = m, store, server, server.exports[0].FS.Root()
+	r.medium, r.store, r.server, r.root = m, store, server, server.exports.All()[0].FS.Root()
 	r.Cleanup(func() {
 		r.must(server.Close())
 		_ = store.Close() // a test may have broken its medium

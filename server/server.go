@@ -53,9 +53,9 @@ const refusalsLogged = 100
 // Server is safe for concurrent use.
 type Server struct {
 	store   *persist.Store
-	config  Config
+	config  Config // as at the start
 	log     *slog.Logger
-	exports access.Exports
+	exports access.Table
 	nfs     *nfs.Service
 	started time.Time
 
@@ -70,6 +70,7 @@ type Server struct {
 	counters     counters
 	refusals     rate.Sometimes // any host can cause them, so they must not flood the log
 
+	reloading  sync.Mutex
 	stop       chan struct{}
 	stopOnce   sync.Once
 	background sync.WaitGroup
@@ -83,27 +84,17 @@ func New(store *persist.Store, config Config) (*Server, error) {
 	if err := cmp.Or(config.Check(), config.Accept(store.Info())); err != nil {
 		return nil, err
 	}
-	config = config.withDefaults()
+	config = config.WithDefaults()
 	s := &Server{store: store, config: config, log: config.Logger, started: time.Now(), stop: make(chan struct{})}
 	s.refusals.First, s.refusals.Interval = refusalsLogged, 10*time.Second
-	store.LimitOpens(sessionShare(config.Limits.Opens), config.Limits.Opens)
-	s.locks = locks.New[vfs.Handle](locks.Limits{Total: config.Limits.Locks, PerClient: sessionShare(config.Limits.Locks)})
+	s.locks = locks.New[vfs.Handle](locks.Limits{})
 	s.data = datapath.New(store, config.DataPath())
-	for _, rules := range config.Exports {
-		tree, err := store.Export(rules.Name)
-		if err != nil {
-			return nil, fmt.Errorf("set up export %q: %w", rules.Name, err)
-		}
-		tree.SetQuota(rules.QuotaBytes)
-		tree.SetQuotas(rules.Quotas)
-		tree.SetCopies(rules.Copies)
-		if rules.Copies > 1 && store.OwnCopies() == 1 {
-			s.log.Warn(checkpoint.UnmirroredNames, "export", rules.Name)
-		}
-		s.exports = append(s.exports, &access.Export{Rules: access.Rules(rules), FS: tree})
+	exports, err := s.prepareExports(config)
+	if err != nil {
+		return nil, err
 	}
+	s.apply(config)
 	if len(config.Cluster.Key) > 0 {
-		var err error
 		s.cluster, err = cluster.New(store, cluster.Config{Key: config.Cluster.Key, KeepsData: !config.Cluster.NoData, Lease: config.Lease,
 			RebuildAfter: config.Cluster.RebuildAfter, Log: s.log})
 		if err != nil {
@@ -113,10 +104,10 @@ func New(store *persist.Store, config Config) (*Server, error) {
 	if err := s.restoreSessions(); err != nil {
 		return nil, err
 	}
-	if err := s.startCheckpoints(); err != nil {
+	if err := s.startCheckpoints(exports); err != nil {
 		return nil, err
 	}
-	s.nfs = nfs.New(nfs.Config{Store: store, Exports: s.exports, Checkpoints: s.checkpoints, InPlace: s.data.InPlace, Log: s.log, Refusals: &s.refusals})
+	s.nfs = nfs.New(nfs.Config{Store: store, Exports: &s.exports, Checkpoints: s.checkpoints, InPlace: s.data.InPlace, Log: s.log, Refusals: &s.refusals})
 	s.cluster.Start()
 	s.background.Go(s.watchSessions)
 	return s, nil
@@ -151,7 +142,7 @@ func (s *Server) Health() error {
 func (s *Server) Admit(peer oncrpc.Peer) (oncrpc.Handler, error) {
 	c := &conn{server: s, peer: peer, data: s.data.Conn(peer)}
 	c.cluster = s.cluster.Conn(c.data, c.trust)
-	if !slices.ContainsFunc(s.exports, func(e *access.Export) bool { return e.Admits(peer) }) {
+	if !slices.ContainsFunc(s.exports.All(), func(e *access.Export) bool { return e.Admits(peer) }) {
 		s.counters.refusals.Add(1)
 		if s.unauthorized.Add(1) > maxUnauthorized {
 			s.unauthorized.Add(-1)
@@ -172,6 +163,5 @@ func (s *Server) present(id persist.SessionID) bool {
 	if se == nil {
 		return id == 0
 	}
-	_, connected := s.connected.Load(se.conn.Load())
-	return connected || se.reclaiming.Load()
+	return s.isConnected(se.conn.Load()) || se.reclaiming.Load()
 }

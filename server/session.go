@@ -46,9 +46,16 @@ type sessionTable struct {
 	mu      sync.Mutex
 	byID    map[persist.SessionID]*session
 	pending int // being made, and already counted against the limit
+	limit   int
 
 	inGrace     atomic.Bool
 	unreclaimed atomic.Int64
+}
+
+func (t *sessionTable) setLimit(limit int) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.limit = limit
 }
 
 func (t *sessionTable) count() int {
@@ -74,14 +81,14 @@ func (s *Server) restoreSessions() error {
 	t := &s.sessions
 	t.byID = map[persist.SessionID]*session{}
 	for _, stored := range s.store.Sessions() {
-		at := slices.IndexFunc(s.exports, func(e *access.Export) bool { return e.Name == string(stored.Note) })
-		if at < 0 {
+		e := s.exports.Find(string(stored.Note))
+		if e == nil {
 			if err := s.store.EndSession(stored.ID, vfs.Incomplete); err != nil {
 				return fmt.Errorf("end a session of the former export %q: %w", stored.Note, err)
 			}
 			continue
 		}
-		restored := &session{id: stored.ID, export: s.exports[at]}
+		restored := &session{id: stored.ID, export: e}
 		restored.reclaiming.Store(true)
 		t.byID[stored.ID] = restored
 	}
@@ -109,9 +116,9 @@ func (s *Server) doneReclaiming(se *session) {
 func (s *Server) startSession(e *access.Export) (*session, error) {
 	t := &s.sessions
 	t.mu.Lock()
-	if len(t.byID)+t.pending >= s.config.Limits.Sessions {
+	if limit := t.limit; len(t.byID)+t.pending >= limit {
 		t.mu.Unlock()
-		return nil, vfs.Errorf(syscall.EUSERS, "the server has its limit of %d sessions; unmount another client, or raise the limit", s.config.Limits.Sessions)
+		return nil, vfs.Errorf(syscall.EUSERS, "the server has its limit of %d sessions; unmount another client, or raise the limit", limit)
 	}
 	t.pending++
 	t.mu.Unlock()

@@ -23,7 +23,7 @@ func newApp() *cli.App {
 Example:
   crfsd serve --store /dev/dax0.0 --listen rdma://:20049 --listen tcp://:2049 --allow 10.0.0.0/24`,
 		Commands: []*cli.Command{
-			serveCommand(), statusCommand(), retireCommand(),
+			serveCommand(), statusCommand(), reloadCommand(), retireCommand(),
 			formatCommand(), infoCommand(), checkCommand(), growCommand(),
 			promoteCommand(), detachCommand(), demoteCommand(), keygenCommand(),
 		},

@@ -24,7 +24,7 @@ func serveCommand() *cli.Command {
 		Name:  "serve",
 		Usage: "serve a store until SIGTERM",
 		Description: `Listens only on a local socket, and admits only this host, until told more.
-Flags override the configuration file.
+Flags override the configuration file. SIGHUP reads it again, as 'crfsd reload' does.
 
 Examples:
   crfsd serve --store /nvme/ckpt.store --size 200G
@@ -67,7 +67,7 @@ Examples:
 			&cli.BoolFlag{Name: "accept-older-name-server", Usage: "join a name server whose store has gone back in time, and delete the objects that it has forgotten"},
 			&cli.StringFlag{Name: "metrics", Usage: "serve /metrics, /healthz and /debug/pprof on `HOST:PORT`"},
 			&cli.BoolFlag{Name: "no-rpcbind", Usage: "do not register with this host's rpcbind"},
-			&cli.BoolFlag{Name: "dry-run", Usage: "check the settings, print them as JSON, and serve nothing"},
+			&cli.BoolFlag{Name: "dry-run", Usage: "check the settings, print them as JSON with their defaults, and serve nothing"},
 		}, cmdline.LogFlags()...),
 		Action: runServe,
 	}
@@ -83,8 +83,13 @@ func runServe(c *cli.Context) error {
 		return err
 	}
 	if c.Bool("dry-run") {
+		if config, err = config.InForce(); err != nil {
+			return err
+		}
 		return cmdline.PrintJSON(c, config)
 	}
+	hangups := make(chan os.Signal, 1) // one that comes during the start waits here
+	signal.Notify(hangups, syscall.SIGHUP)
 	ctx, stop := signal.NotifyContext(c.Context, syscall.SIGTERM, syscall.SIGINT)
 	defer stop()
 	signal.Ignore(syscall.SIGPIPE) // losing the log must not end the server
@@ -93,7 +98,7 @@ func runServe(c *cli.Context) error {
 		// while, which on a small machine would leave none for the network.
 		runtime.GOMAXPROCS(runtime.GOMAXPROCS(0) + 4)
 	}
-	d, err := daemon.Start(ctx, config, logger)
+	d, err := daemon.Start(ctx, config, func() (daemon.Config, error) { return serveConfig(c) }, logger)
 	switch {
 	case ctx.Err() != nil && errors.Is(err, context.Canceled):
 		logger.Info("stopping", "why", err)
@@ -111,9 +116,15 @@ func runServe(c *cli.Context) error {
 	if _, err := systemd.SdNotify(true, systemd.SdNotifyReady); err != nil {
 		logger.Warn("cannot notify the service manager", "error", err)
 	}
-	select {
-	case <-ctx.Done():
-	case <-d.Done():
+	for serving := true; serving; {
+		select {
+		case <-hangups:
+			_, _ = d.Reload("SIGHUP") // which logs its outcome
+		case <-ctx.Done():
+			serving = false
+		case <-d.Done():
+			serving = false
+		}
 	}
 	stop() // a second signal ends the process at once, which loses nothing
 	logger.Info("stopping")
@@ -121,16 +132,21 @@ func runServe(c *cli.Context) error {
 	return d.Close()
 }
 
-// serveConfig lays the flags over the configuration file.
 func serveConfig(c *cli.Context) (config daemon.Config, err error) {
 	if _, err := cmdline.Operands(c); err != nil {
 		return config, err
 	}
 	if c.IsSet("config") {
-		if config, err = daemon.Load(c.String("config")); err != nil {
-			return config, err
-		}
+		return daemon.LoadChecked(c.String("config"), func(written daemon.Config) (daemon.Config, error) { return withFlags(c, written) })
 	}
+	if config, err = withFlags(c, config); err != nil {
+		return config, err
+	}
+	return config, config.Check()
+}
+
+// withFlags lays the flags over the settings of the configuration file.
+func withFlags(c *cli.Context, config daemon.Config) (_ daemon.Config, err error) {
 	sizeOf := func(flag string) size.Bytes { return cmdline.Size(c, flag) }
 	listOf := func(flag string) []string { return strings.Split(c.String(flag), ",") }
 	override(c, "store", &config.Store, c.String)
@@ -160,10 +176,8 @@ func serveConfig(c *cli.Context) (config daemon.Config, err error) {
 	override(c, "ephemeral", &config.Ephemeral, c.Bool)
 	override(c, "scrub-every", &config.ScrubEvery.Duration, c.Duration)
 	override(c, "metrics", &config.Metrics, c.String)
-	if config.Exports, err = exports(c, config.Exports); err != nil {
-		return config, err
-	}
-	return config, config.Check()
+	config.Exports, err = exports(c, config.Exports)
+	return config, err
 }
 
 func override[T any](c *cli.Context, flag string, setting *T, value func(flag string) T) {

@@ -91,6 +91,8 @@ func TestConfigurationKeys(t *testing.T) {
 					t.Fatalf("%s failed: %s", label, after.Stderr)
 				}
 				now.addJSON(t, label, after.Stdout, everyKey)
+				// The release printed a zero where the default applies, which is now shown.
+				maps.DeleteFunc(released, func(fact string, _ bool) bool { return strings.HasSuffix(fact, " = 0") || strings.HasSuffix(fact, " = 0s") })
 			}
 			return before
 		}

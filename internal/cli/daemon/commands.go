@@ -24,6 +24,7 @@ type retireCall struct {
 // The commands of a running server. A bool stands for nothing, except that it forces a promotion.
 var (
 	statusCommand  = control.Command[bool, Status]{Name: "status"}
+	reloadCommand  = control.Command[bool, Reloaded]{Name: "reload", Errors: []error{ErrUnchanged}}
 	retireCommand  = control.Command[retireCall, bool]{Name: "retire"}
 	compareCommand = control.Command[bool, []cluster.Agreement]{Name: "compare"}
 	promoteCommand = control.Command[bool, bool]{Name: "promote", Errors: []error{medium.ErrInUse}}
@@ -41,6 +42,9 @@ func (d *Daemon) takeCommands() error {
 		rates, status := d.rates(ctx), d.status()
 		status.Servers[0].WriteRate, status.Servers[0].ReadRate = rates.write, rates.read
 		return status, nil
+	})
+	reloadCommand.Handle(commands, func(_ context.Context, caller control.Caller, _ bool) (Reloaded, error) {
+		return d.Reload(fmt.Sprint("user ", caller.UID))
 	})
 	retireCommand.Handle(commands, func(_ context.Context, _ control.Caller, call retireCall) (bool, error) {
 		return true, d.withCluster(func(c *cluster.Cluster) error { return c.Retire(call.Server, call.Force) })
@@ -113,6 +117,11 @@ func StatusOf(ctx context.Context, path string) (Status, error) {
 	ctx, cancel := context.WithTimeout(ctx, statusTimeout)
 	defer cancel()
 	return call(ctx, path, statusCommand, true)
+}
+
+// ReloadOf has the server of the store at path run [Daemon.Reload].
+func ReloadOf(ctx context.Context, path string) (Reloaded, error) {
+	return call(ctx, path, reloadCommand, true)
 }
 
 // Retire has the name server of the store at path begin [cluster.Cluster.Retire].

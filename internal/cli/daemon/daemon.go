@@ -9,6 +9,7 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -22,7 +23,7 @@ import (
 
 // Daemon is a running server.
 type Daemon struct {
-	config       Config
+	config       Config // as at the start
 	log          *slog.Logger
 	stack        *stack.Stack
 	registration *portmap.Registration
@@ -30,28 +31,32 @@ type Daemon struct {
 	commands     *control.Server
 	endpoint     *monitor.Endpoint // nil without metrics
 
+	source    func() (Config, error)
+	reloading sync.Mutex // guards settings, and is held while a store opens with them
+	settings  settings
+
 	began    time.Time
 	started  chan struct{}
 	unjoined atomic.Pointer[error] // why a data server's start takes so long
 }
 
 // Start returns once the server answers. If it fails, it has created nothing.
-// A data server waits for its name server until ctx ends.
-func Start(ctx context.Context, config Config, log *slog.Logger) (*Daemon, error) {
-	d, err := start(ctx, config, log)
+// A data server waits for its name server until ctx ends. A reload calls source.
+func Start(ctx context.Context, config Config, source func() (Config, error), log *slog.Logger) (*Daemon, error) {
+	d, err := start(ctx, config, source, log)
 	if config.Ephemeral && errors.Is(err, crfsproto.ErrRetired) {
 		if err = stack.Discard(config.Store); err == nil {
-			return start(ctx, config, log)
+			return start(ctx, config, source, log)
 		}
 	}
 	return d, err
 }
 
-func start(ctx context.Context, config Config, log *slog.Logger) (*Daemon, error) {
+func start(ctx context.Context, config Config, source func() (Config, error), log *slog.Logger) (*Daemon, error) {
 	if err := config.Check(); err != nil {
 		return nil, err
 	}
-	d := &Daemon{config: config, log: log, began: time.Now(), started: make(chan struct{})}
+	d := &Daemon{config: config, source: source, log: log, began: time.Now(), started: make(chan struct{})}
 	var err error
 	if config.Metrics != "" {
 		if d.endpoint, err = monitor.Listen(config.Metrics); err != nil {
@@ -66,6 +71,7 @@ func start(ctx context.Context, config Config, log *slog.Logger) (*Daemon, error
 	}
 	close(d.started)
 	d.register()
+	d.logMemory(d.config.Limits)
 	d.stack.LogStart(log)
 	return d, nil
 }
@@ -80,9 +86,10 @@ func (d *Daemon) serve(ctx context.Context) error {
 			return err
 		}
 	}
-	if err := d.limitMemory(); err != nil {
+	if d.settings, d.config.Limits, err = d.settle(d.config); err != nil {
 		return err
 	}
+	limitHeap(d.config.Limits)
 	limits := oncrpc.Limits{Connections: d.config.Limits.Connections, StagingBytes: int(d.config.Limits.Buffers)}
 	if err := d.stack.Listen(urls, limits, d.log); err != nil {
 		return err
@@ -103,10 +110,7 @@ func (d *Daemon) serve(ctx context.Context) error {
 		d.replica.start(d.stack)
 		return nil
 	}
-	config, err := d.config.stackConfig(d.log)
-	if err != nil {
-		return err
-	}
+	config := d.settings.stack
 	if d.config.isDataServer() {
 		return d.serveData(ctx, config)
 	}

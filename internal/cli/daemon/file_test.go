@@ -1,7 +1,6 @@
 package daemon
 
 import (
-	"cmp"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -27,7 +26,7 @@ func load(t *testing.T, dir, text string) (Config, error) {
 	if err := os.WriteFile(path, []byte(text), 0o600); err != nil {
 		t.Fatal(err)
 	}
-	return Load(path)
+	return LoadChecked(path, func(c Config) (Config, error) { return c, nil })
 }
 
 func TestLoadReadsTheSameHoweverTheFileWasSaved(t *testing.T) {
@@ -47,7 +46,7 @@ func TestLoadReadsTheSameHoweverTheFileWasSaved(t *testing.T) {
 func TestARelativeDrainStartsAtTheFilesDirectory(t *testing.T) {
 	dir := t.TempDir()
 	for written, want := range map[string]string{"copies": dir + "/copies", "s3://bucket/a": "s3://bucket/a"} {
-		if got, err := load(t, dir, "[drain]\nlocation = '"+written+"'"); err != nil || got.Drain.Location != want {
+		if got, err := parse(dir+"/crfsd.toml", []byte("[drain]\nlocation = '"+written+"'")); err != nil || got.Drain.Location != want {
 			t.Errorf("%s gave %q, %v", written, got.Drain.Location, err)
 		}
 	}
@@ -62,6 +61,22 @@ func TestLoadNamesTheLineOfAMistake(t *testing.T) {
 		{`"10s"`, "10", `line 4: "10" is not a duration`},
 		{"10.1.0.7", "10.1.0.*", `line 8: "10.1.0.*" is not a network`},
 		{`"project"`, "project", "line 7: "},
+		{`["tcp://:2049"]`, `"tcp://:2049"`, `line 3: listen takes a list of quoted strings in brackets`},
+		{`["tcp://:2049"]`, `[2049]`, `line 3: listen takes a list of quoted strings in brackets`},
+		{`"project"`, "7", "line 7: export.name takes one string, in quotes"},
+		{"quota = 4096", `read_only = "yes"`, "line 9: export.read_only takes true or false"},
+		{"quota = 4096", `copies = "2"`, "line 9: export.copies takes a whole number"},
+		{"4096", "[1]", `line 9: export.quota takes a size`},
+		{"quota = 4096", `user_quota = "1G"`, "line 9: export.user_quota takes a table, like [export.user_quota], with the keys bytes, files"},
+		{"quota = 4096", `users = {ann = 5}`, "line 9: export.users"},
+		{`lease = "10s"`, `drain = "/lustre"`, "line 4: drain takes a table, like [drain], with the keys location, rate"},
+		{"[[export]]", "[[drain]]", "line 6: drain takes a table"},
+		{"[[export]]", "[store2]", `line 6: there is no key`},
+		{"4096", "-1", `line 9: export "project": the quota cannot be negative`},
+		{"tcp://", "tpc://", "line 3: "},
+		{`["tcp://:2049"]`, "[\n'tpc://:2049',\n]", "line 3: "},
+		{"quota = 4096", "key_file = 'missing'\nquota = 4096", "line 9: read the key"},
+		{"quota = 4096", "[[export]]\nname = 'project'\n\n", `line 10: export "project" is listed twice`},
 		{"store", "s\x00t\x00", "save it again as UTF-8"},
 	} {
 		if _, err := load(t, t.TempDir(), strings.Replace(sampleFile, c.right, c.wrong, 1)); err == nil || !strings.Contains(err.Error(), c.want) {
@@ -81,7 +96,7 @@ func TestThePackagedFilesAreValid(t *testing.T) {
 			t.Fatal(err)
 		}
 		config, err := load(t, dir, string(text))
-		if err = cmp.Or(err, config.Check()); err != nil || config.isDataServer() != joins {
+		if err != nil || config.isDataServer() != joins {
 			t.Errorf("%s gave %+v, %v", name, config, err)
 		}
 	}

@@ -2,12 +2,14 @@ package daemon
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
+	"io"
 	"os"
+	"path/filepath"
 	"runtime/debug"
 
 	"github.com/KimMachineGun/automemlimit/memlimit"
+	"golang.org/x/sys/unix"
 
 	"github.com/crfs/crfs/internal/cli/size"
 	"github.com/crfs/crfs/internal/store/medium"
@@ -67,25 +69,45 @@ func (c Config) settledLimits(store medium.Info, hostBytes int64) Limits {
 	return l
 }
 
-// limitMemory settles the limits, and has the garbage collector keep to them.
-func (d *Daemon) limitMemory() error {
+// hostMemory returns what this host has, or this process's cgroup if that is less.
+func hostMemory() (int64, error) {
 	hostBytes, err := memlimit.FromSystem()
 	if err != nil {
-		return fmt.Errorf("measure this host's memory: %w", err)
+		return 0, fmt.Errorf("measure this host's memory: %w", err)
 	}
-	switch groupBytes, err := memlimit.FromCgroup(); {
-	case err == nil:
+	if groupBytes, err := memlimit.FromCgroup(); err == nil { // or no cgroup limits it
 		hostBytes = min(hostBytes, groupBytes)
-	case !errors.Is(err, memlimit.ErrNoLimit):
-		d.log.Debug("found no cgroup that limits memory", "why", err)
 	}
-	l := d.config.settledLimits(d.stack.Device.Info(), int64(hostBytes))
-	if d.config.Limits = l; l.Memory > size.Bytes(hostBytes) {
-		d.log.Warn("the server may use more memory than its host or cgroup has", "memory", l.Memory.String(), "has", size.Bytes(hostBytes).String())
+	return int64(hostBytes), nil
+}
+
+// expectedMedium tells the size of the store, and whether it is in memory, without opening it.
+func (c Config) expectedMedium() medium.Info {
+	info := medium.Info{SizeBytes: int64(c.Size)}
+	if file, err := os.OpenFile(c.Store, os.O_RDONLY|unix.O_NONBLOCK, 0); err == nil {
+		if end, _ := file.Seek(0, io.SeekEnd); end > 0 { // devdax does not say
+			info.SizeBytes = end
+		}
+		_ = file.Close() // nothing was written
 	}
+	var fs unix.Statfs_t
+	stat, err := os.Stat(c.Store)
+	if (err != nil || stat.Mode().IsRegular()) && unix.Statfs(filepath.Dir(c.Store), &fs) == nil && fs.Type == unix.TMPFS_MAGIC {
+		info.Kind = medium.Tmpfs
+	}
+	return info
+}
+
+// limitHeap has the garbage collector keep to settled limits.
+func limitHeap(l Limits) {
 	if os.Getenv("GOMEMLIMIT") == "" {
 		debug.SetMemoryLimit(int64(l.Memory - l.Buffers - otherMemory/2)) // neither buffers nor code are in the heap
 	}
+}
+
+func (d *Daemon) logMemory(l Limits) {
+	if hostBytes, err := hostMemory(); err == nil && l.Memory > size.Bytes(hostBytes) {
+		d.log.Warn("the server may use more memory than its host or cgroup has", "memory", l.Memory.String(), "has", size.Bytes(hostBytes).String())
+	}
 	d.log.Info("limited memory", "memory", l.Memory.String(), "buffers", l.Buffers.String(), "metadata", l.Metadata.String())
-	return nil
 }

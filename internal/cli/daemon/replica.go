@@ -126,10 +126,9 @@ func (replicaStore) LastRecord(m medium.Medium) (uint64, error) { return persist
 
 func (s replicaStore) Serve(m medium.Medium) (failover.Server, error) {
 	d := s.daemon
-	config, err := d.config.stackConfig(d.log)
-	if err != nil {
-		return nil, err
-	}
+	d.reloading.Lock()
+	defer d.reloading.Unlock()
+	config := d.settings.stack
 	config.Server.Mirror = d.replica.node.Status
 	opened, err := d.stack.OpenStore(m, config)
 	if err != nil {

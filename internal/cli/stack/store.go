@@ -114,6 +114,23 @@ func (s *Stack) OpenStore(m medium.Medium, config Config) (*Store, error) {
 	return opened, nil
 }
 
+// Reload applies what can change of config to the open store, if there is one,
+// and limits the connections. If it fails, nothing has changed.
+func (s *Stack) Reload(config Config, connections int) error {
+	opened, release := s.Hold()
+	defer release()
+	if opened != nil && opened.Server != nil {
+		if err := opened.Server.Reload(config.Server); err != nil {
+			return err
+		}
+	}
+	if opened != nil {
+		opened.Store.SetMetadataBytes(config.MetadataBytes)
+	}
+	s.resources.LimitConnections(connections)
+	return nil
+}
+
 // endSessions spares a private server the grace period: no earlier client can
 // come back to it.
 func endSessions(store *persist.Store) error {

@@ -22,6 +22,8 @@ const (
 	MaxBodyBytes = 1 << 20
 	// MaxPayloadBytes bounds a payload.
 	MaxPayloadBytes = 16 << 20
+	// DefaultConnections is the default of Limits.Connections.
+	DefaultConnections = 2048
 
 	// longBodyBudgetBytes bounds the heap that long arguments take at once.
 	longBodyBudgetBytes = 16 * MaxBodyBytes
@@ -78,7 +80,7 @@ type ResourceStats struct {
 
 // NewResources maps the staging pool, whose pages cost nothing until used.
 func NewResources(limits Limits) (*Resources, error) {
-	limits.Connections = cmp.Or(limits.Connections, 2048)
+	limits.Connections = cmp.Or(limits.Connections, DefaultConnections)
 	limits.CallsPerConnection = cmp.Or(limits.CallsPerConnection, 64)
 	limits.SharedCalls = cmp.Or(limits.SharedCalls, 1024)
 	limits.StagingBytes = cmp.Or(limits.StagingBytes, 128<<20)
@@ -124,6 +126,13 @@ func (r *Resources) Stats() ResourceStats {
 
 // Close frees the pool. Close the listeners first.
 func (r *Resources) Close() error { return r.staging.Close() }
+
+// LimitConnections replaces that limit. Connections that are open stay.
+func (r *Resources) LimitConnections(most int) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.Limits.Connections = most
+}
 
 // Open admits a connection. At the limit it makes room by dropping one that
 // has never made a call, or else fails. disconnect must not block.

@@ -3,6 +3,7 @@ package checkpoint
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/time/rate"
@@ -20,7 +21,7 @@ const (
 
 // pacer keeps the drain within its rate, and behind foreground writes.
 type pacer struct {
-	limiter      *rate.Limiter // nil for no limit
+	limiter      atomic.Pointer[rate.Limiter] // nil for no limit
 	writtenBytes func() uint64
 	urgent       func() bool // writers are waiting for the drain itself
 	yielders     sync.Map    // by vfs.ServerID
@@ -35,10 +36,19 @@ type yielder struct {
 
 func newPacer(bytesPerSecond int64, writtenBytes func() uint64, urgent func() bool) *pacer {
 	p := &pacer{writtenBytes: writtenBytes, urgent: urgent}
-	if bytesPerSecond > 0 {
-		p.limiter = rate.NewLimiter(rate.Limit(bytesPerSecond), int(max(1, min(bytesPerSecond/10, yieldBytes))))
-	}
+	p.setRate(bytesPerSecond)
 	return p
+}
+
+// SetDrainRate changes [Config.BytesPerSecond], for transfers under way too.
+func (s *Service) SetDrainRate(bytesPerSecond int64) { s.pacer.setRate(bytesPerSecond) }
+
+func (p *pacer) setRate(bytesPerSecond int64) {
+	if bytesPerSecond == 0 {
+		p.limiter.Store(nil)
+	} else {
+		p.limiter.Store(rate.NewLimiter(rate.Limit(bytesPerSecond), int(max(1, min(bytesPerSecond/10, yieldBytes)))))
+	}
 }
 
 // wait returns when so many bytes may leave a server.
@@ -57,9 +67,9 @@ func (p *pacer) waitWhole(ctx context.Context, turn *sync.Mutex, from vfs.Server
 }
 
 func (p *pacer) limit(ctx context.Context, bytes int) error {
-	for p.limiter != nil && bytes > 0 {
-		step := min(bytes, p.limiter.Burst())
-		if err := p.limiter.WaitN(ctx, step); err != nil {
+	for limiter := p.limiter.Load(); limiter != nil && bytes > 0; limiter = p.limiter.Load() {
+		step := min(bytes, limiter.Burst())
+		if err := limiter.WaitN(ctx, step); err != nil {
 			return err
 		}
 		bytes -= step

@@ -27,9 +27,8 @@ const (
 // Table holds the locks on files that are named by an F. It is safe for
 // concurrent use.
 type Table[F comparable] struct {
-	limits Limits
-
 	mu      sync.Mutex
+	limits  Limits
 	files   map[F][]entry
 	clients map[uint64]*holdings[F]
 	total   int
@@ -61,6 +60,13 @@ func New[F comparable](limits Limits) *Table[F] {
 		limits.PerClient = defaultPerClient
 	}
 	return &Table[F]{limits: limits, files: map[F][]entry{}, clients: map[uint64]*holdings[F]{}}
+}
+
+// SetLimits replaces the limits, neither of which may be zero. Locks that are held stay.
+func (t *Table[F]) SetLimits(limits Limits) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.limits = limits
 }
 
 func newEntry(client uint64, lock vfs.Lock) (entry, error) {
@@ -106,7 +112,7 @@ func (t *Table[F]) Set(file F, client uint64, lock vfs.Lock) error {
 		return syscall.EAGAIN
 	}
 	next := overlay(t.files[file], wanted)
-	if added := len(next) - len(t.files[file]); t.total+added > t.limits.Total || t.count(client)+added > t.limits.PerClient {
+	if added := len(next) - len(t.files[file]); added > 0 && (t.total+added > t.limits.Total || t.count(client)+added > t.limits.PerClient) {
 		return syscall.ENOLCK
 	}
 	t.replace(file, client, next)

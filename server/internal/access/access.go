@@ -27,42 +27,6 @@ type Rules struct {
 	Key               []byte
 }
 
-// Export is a tree of the store and its rules.
-type Export struct {
-	Rules
-	FS persist.Export
-}
-
-// Exports is all that a server offers. It is never empty.
-type Exports []*Export
-
-// Named finds the export that a client asks for.
-func (all Exports) Named(name string) (*Export, error) {
-	for _, e := range all {
-		if e.Name == name {
-			return e, nil
-		}
-	}
-	if name == "" {
-		return all[0], nil
-	}
-	return nil, vfs.Errorf(syscall.ENOENT, "the server has no export named %q; check the URL against its configuration", name)
-}
-
-// Of finds the export that a handle belongs to.
-func (all Exports) Of(store *persist.Store, h vfs.Handle) (*Export, error) {
-	tree, err := store.ExportOf(h)
-	if err != nil {
-		return nil, err
-	}
-	for _, e := range all {
-		if e.Name == tree.Name() {
-			return e, nil
-		}
-	}
-	return nil, syscall.ESTALE
-}
-
 // Admits reports whether the export is open to the peer's host.
 func (e *Export) Admits(peer oncrpc.Peer) bool {
 	if peer.Process != nil {
@@ -72,11 +36,14 @@ func (e *Export) Admits(peer oncrpc.Peer) bool {
 	if host.IsLoopback() || host.IsValid() && host == peer.Local.Addr().Unmap().WithZone("") {
 		return true
 	}
-	return slices.ContainsFunc(e.Allow, func(network netip.Prefix) bool { return network.Contains(host) })
+	return slices.ContainsFunc(e.Rules().Allow, func(network netip.Prefix) bool { return network.Contains(host) })
 }
 
 // CheckHost refuses a peer whose host the export does not admit.
 func (e *Export) CheckHost(peer oncrpc.Peer) error {
+	if e.withdrawn.Load() {
+		return noSuchExport(e.Name)
+	}
 	if e.Admits(peer) {
 		return nil
 	}
@@ -89,7 +56,7 @@ func (e *Export) NFSCaller(peer oncrpc.Peer, auth oncrpc.Auth) (vfs.Cred, error)
 	if err := e.CheckHost(peer); err != nil {
 		return vfs.Cred{}, err
 	}
-	if len(e.Key) > 0 {
+	if len(e.Rules().Key) > 0 {
 		return vfs.Cred{}, vfs.Errorf(syscall.EACCES, "export %q needs a shared key, which NFS cannot prove; mount it with crfs", e.Name)
 	}
 	if !auth.Sys {
@@ -104,7 +71,7 @@ func (e *Export) Caller(process *oncrpc.Auth, claimed vfs.Cred) (vfs.Cred, error
 	switch {
 	case process != nil && process.UID != 0:
 		return confine(claimed, process)
-	case process != nil || e.NoRootSquash:
+	case process != nil || e.Rules().NoRootSquash:
 		return claimed, nil
 	default:
 		return squash(claimed), nil

@@ -33,7 +33,7 @@ func (c *call) observe(before, after vfs.Attr) {
 // else to validate its cache by.
 func (c *call) postOp(attr vfs.Attr) nfs3.PostOp {
 	attr.Ctime = persist.LastChange(attr)
-	return nfs3.PostOp{Present: true, Attr: nfs3.Attr{Attr: attr, FSID: c.service.fsids[c.export]}}
+	return nfs3.PostOp{Present: true, Attr: nfs3.Attr{Attr: attr, FSID: c.export.FSID}}
 }
 
 // postOpOf returns a file's present attributes, or none if it is gone.
@@ -110,7 +110,7 @@ func (c *call) access(args *nfs3.AccessArgs, result *nfs3.AccessResult) error {
 		grant(vfs.Write, nfs3.MayModify|nfs3.MayExtend)
 	}
 	// Writing to a FIFO or a device changes nothing in the export.
-	if c.export.ReadOnly && (attr.Type() == syscall.S_IFDIR || attr.Type() == syscall.S_IFREG) {
+	if c.export.Rules().ReadOnly && (attr.Type() == syscall.S_IFDIR || attr.Type() == syscall.S_IFREG) {
 		granted &^= changes
 	}
 	result.Attr, result.Rights = c.postOp(attr), granted&args.Rights

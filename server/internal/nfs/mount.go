@@ -104,24 +104,26 @@ func (n *Service) mountExport(dir string) (e *access.Export, beneath string, err
 	if e, err = n.config.Exports.Named(name); err == nil {
 		return e, beneath, nil
 	}
-	if unnamed, defaultErr := n.config.Exports.Named(""); defaultErr == nil && unnamed.Name == "" {
+	if unnamed := n.config.Exports.Find(""); unnamed != nil {
 		return unnamed, dir, nil
 	}
 	return nil, "", err
 }
 
 // mountable reports whether a stock client on the peer's host may use e.
-func mountable(e *access.Export, peer oncrpc.Peer) bool { return e.Admits(peer) && len(e.Key) == 0 }
+func mountable(e *access.Export, peer oncrpc.Peer) bool {
+	return e.CheckHost(peer) == nil && len(e.Rules().Key) == 0
+}
 
 func (n *Service) mountableExports(peer oncrpc.Peer) []nfs3.Export {
 	var exports []nfs3.Export
 	room := mountReplyBytes
-	for _, e := range n.config.Exports {
+	for _, e := range n.config.Exports.All() {
 		if !mountable(e, peer) {
 			continue
 		}
 		listed := nfs3.Export{Path: "/" + e.Name, Hosts: []string{"localhost"}}
-		for _, network := range e.Allow {
+		for _, network := range e.Rules().Allow {
 			listed.Hosts = append(listed.Hosts, network.String())
 		}
 		if room -= len(xdr.Append(nil, &nfs3.ExportResult{Exports: []nfs3.Export{listed}})); room < 0 {

@@ -3,7 +3,6 @@
 package nfs
 
 import (
-	"hash/fnv"
 	"log/slog"
 	"sync/atomic"
 	"syscall"
@@ -34,7 +33,7 @@ type Stats struct {
 // Config is what the programs need of their server.
 type Config struct {
 	Store       *persist.Store
-	Exports     access.Exports
+	Exports     *access.Table
 	Checkpoints *checkpoint.Service
 	// InPlace reports whether a payload should go straight into the store's memory.
 	InPlace func(peer oncrpc.Peer, sizeBytes int) bool
@@ -46,7 +45,6 @@ type Config struct {
 // Service is safe for concurrent use.
 type Service struct {
 	config  Config
-	fsids   map[*access.Export]uint64
 	replies *replyCache
 	mounts  *mountTable
 
@@ -56,15 +54,7 @@ type Service struct {
 
 // New returns a service, which needs no closing.
 func New(config Config) *Service {
-	n := &Service{config: config, fsids: map[*access.Export]uint64{}, replies: newReplyCache(), mounts: newMountTable()}
-	uuid := config.Store.Info().UUID
-	for _, e := range config.Exports {
-		// Clients tell filesystems apart by this, and fail if it changes.
-		hash := fnv.New64a()
-		hash.Write([]byte(uuid + "/" + e.Name))
-		n.fsids[e] = hash.Sum64()
-	}
-	return n
+	return &Service{config: config, replies: newReplyCache(), mounts: newMountTable()}
 }
 
 // Stats returns the counts so far.
@@ -173,7 +163,7 @@ func (c *call) enter(h vfs.Handle, kind effect) (err error) {
 	}
 	c.fs = c.export.FS
 	if kind == mutates {
-		if c.export.ReadOnly {
+		if c.export.Rules().ReadOnly {
 			return syscall.EROFS
 		}
 		// The server cannot see opens, so it trusts that an owner who truncates has one.
