@@ -44,7 +44,9 @@ type Finding struct {
 }
 
 // Node checks the node itself.
-func Node() []Finding { return []Finding{fuse(), allowOther(), library(), rdma(), memlock(), dax()} }
+func Node() []Finding {
+	return []Finding{fuse(), kernel(kernelRelease()), allowOther(), library(), rdma(), memlock(), dax()}
+}
 
 func fuse() Finding {
 	if err := unix.Access("/dev/fuse", unix.R_OK|unix.W_OK); err != nil {
@@ -78,14 +80,20 @@ func library() Finding {
 func rdma() Finding {
 	devices, err := verbs.Devices()
 	if err != nil {
-		return Finding{"rdma", Warn, err.Error(), "install what is named, or use tcp:// or shm://"}
+		return Finding{"rdma", Warn, err.Error(), "correct what is named, or use tcp:// or shm://"}
 	}
 	var names []string
-	finding := Finding{Check: "rdma", Verdict: Warn, Remedy: "load an adapter's driver and rdma_ucm, and install ibverbs-providers; or use tcp://"}
+	finding := Finding{Check: "rdma", Verdict: Warn, Remedy: "load an InfiniBand or RoCE adapter's driver and rdma_ucm, and install ibverbs-providers; or use tcp://"}
 	for _, device := range devices {
-		if device.Software {
+		switch {
+		case device.Unusable != "":
+			device.Name += " (" + device.Unusable + ", which crfs cannot use)"
+		case device.Software:
 			device.Name += " (in software, no faster than TCP)"
-		} else {
+		case !device.Windows:
+			device.Name += " (without memory windows, so each transfer registers its memory)"
+			fallthrough
+		default:
 			finding.Verdict, finding.Remedy = OK, ""
 		}
 		names = append(names, device.Name)
@@ -99,6 +107,8 @@ func memlock() Finding {
 	switch {
 	case limit == math.MaxInt64:
 		return Finding{"memlock", OK, "no limit", ""}
+	case limit < fabric.MinLockableBytes:
+		return Finding{"memlock", Warn, fmt.Sprintf("%v is too little to use RDMA at all", size.Bytes(limit)), fabric.MemlockRemedy}
 	case limit < 4*client.DefaultPoolBytes:
 		return Finding{"memlock", Warn, fmt.Sprintf("%v is too little to keep RDMA buffers registered", size.Bytes(limit)), fabric.MemlockRemedy}
 	}

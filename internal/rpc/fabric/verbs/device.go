@@ -49,10 +49,8 @@ func holdDevice(context C.shim_context) (_ *device, err error) {
 		if err := check("query the RDMA device", C.shim_query_device(context, &d.traits)); err != nil {
 			return nil, err
 		}
-		if d.traits.iwarp {
-			// There, the buffer of an RDMA READ must be writable by the peer.
-			return nil, fmt.Errorf("%w: %s is an iWARP device; use InfiniBand, RoCE or tcp://",
-				fabric.ErrUnavailable, C.GoString(&d.traits.name[0]))
+		if described := describe(&d.traits); described.Unusable != "" {
+			return nil, fmt.Errorf("%w: %s is %s; use InfiniBand, RoCE or tcp://", fabric.ErrUnavailable, described.Name, described.Unusable)
 		}
 		if err := unix.SetNonblock(int(d.traits.async_fd), true); err != nil {
 			return nil, fmt.Errorf("watch the RDMA device: %w", err)

@@ -39,9 +39,18 @@ func (f *Fabric) Dial(ctx context.Context, address string, private []byte, queue
 
 // route finds the device that leads to address, and sets a connection up on it.
 func (f *Fabric) route(ctx context.Context, e *endpoint, address string, queue fabric.Queue) (*conn, error) {
+	if err := fabric.CheckLockable(); err != nil {
+		return nil, err
+	}
 	peer, err := resolve(ctx, address)
 	if err != nil {
 		return nil, err
+	}
+	// It becomes part of the route, which the accepting end uses too.
+	if site.typeOfService >= 0 {
+		if err := check("set the type of service", C.shim_set_type_of_service(e.id, C.uint8_t(site.typeOfService))); err != nil {
+			return nil, err
+		}
 	}
 	if _, err := e.step(ctx, C.shim_resolve_address(e.id, &peer, resolveTimeoutMillis)); err != nil {
 		return nil, err
@@ -71,7 +80,7 @@ func (f *Fabric) newPrivateConn(e *endpoint, queue fabric.Queue) (*conn, error) 
 
 func (f *Fabric) methodOn(d *device) grantMethod {
 	switch {
-	case f.options.NoWindows || !bool(d.traits.windows):
+	case f.options.NoWindows || !site.windows || !bool(d.traits.windows):
 		return byRegistration
 	case bool(d.traits.soft_roce) && !f.options.trustWindows:
 		return byExactWindow

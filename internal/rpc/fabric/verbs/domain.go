@@ -72,8 +72,15 @@ func (d *domain) Register(_ context.Context, memory []byte) (fabric.Region, erro
 }
 
 func (d *domain) register(memory []byte, access C.uint) (*region, error) {
-	if mapping, _ := offheap.Find(memory); mapping == nil {
+	mapping, _ := offheap.Find(memory)
+	if mapping == nil {
 		return nil, fmt.Errorf("%w: crfs did not map it", fabric.ErrUnregistrable)
+	}
+	// A buffer is written once, and read only after a completion, which relaxed
+	// ordering does not pass. A store's memory is adopted, and there the order
+	// counts: a mirror overwrites in place, and a READ may stand for a flush.
+	if isBuffer := mapping.File() != nil; isBuffer && site.relaxedOrdering {
+		access |= C.SHIM_RELAXED_ORDERING
 	}
 	d.inUse.RLock()
 	defer d.inUse.RUnlock()

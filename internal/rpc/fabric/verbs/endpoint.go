@@ -55,6 +55,7 @@ var (
 	errUnreachable  = errors.New("no RDMA route leads there; use an address of the RDMA network")
 	errDisconnected = errors.New("the peer hung up")
 	errDeviceGone   = errors.New("the RDMA device failed or was removed")
+	errAddressMoved = errors.New("the address moved to another RDMA port")
 	errPortDown     = errors.New("the RDMA link went down")
 	errQueuePair    = errors.New("the queue pair failed")
 )
@@ -73,6 +74,8 @@ func (e event) failure() error {
 		return errDisconnected
 	case C.SHIM_DEVICE_GONE:
 		return errDeviceGone
+	case C.SHIM_ADDRESS_MOVED:
+		return errAddressMoved
 	case C.SHIM_PORT_DOWN:
 		return errPortDown
 	case C.SHIM_ACCESS_ERROR:

@@ -20,9 +20,15 @@ const Built = C.SHIM_BUILT == 1
 
 const maxDevices = 64
 
-var load = sync.OnceValue(func() error {
+// site is set by load.
+var site settings
+
+var load = sync.OnceValue(func() (err error) {
 	if !Built {
 		return errNotBuilt
+	}
+	if site, err = readSettings(); err != nil {
+		return err
 	}
 	// Without this, the objects of a device that was removed cannot be freed.
 	if err := os.Setenv("RDMAV_ALLOW_DISASSOC_DESTROY", "1"); err != nil {
@@ -44,11 +50,22 @@ func Devices() ([]Device, error) {
 	var found [maxDevices]C.struct_shim_device
 	var devices []Device
 	for _, d := range found[:C.shim_list_devices(&found[0], maxDevices)] {
-		devices = append(devices, Device{
-			Name: C.GoString(&d.name[0]), Software: bool(d.soft_roce), Windows: bool(d.windows), Flush: bool(d.flush),
-		})
+		devices = append(devices, describe(&d))
 	}
 	return devices, nil
+}
+
+func describe(traits *C.struct_shim_device) Device {
+	d := Device{
+		Name: C.GoString(&traits.name[0]), Software: bool(traits.soft_roce),
+		Windows: bool(traits.windows) && site.windows, Flush: bool(traits.flush),
+	}
+	if traits.iwarp { // there, the buffer of an RDMA READ must be writable by the peer
+		d.Unusable = "an iWARP device"
+	} else if !traits.infiniband { // EFA and usNIC have no reliable connections
+		d.Unusable = "neither InfiniBand nor RoCE"
+	}
+	return d
 }
 
 // check turns the result of a call into an error that says what was being done.

@@ -4,6 +4,7 @@ package verbs
 import "C"
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -13,19 +14,22 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/crfs/crfs/internal/rpc/fabric"
+	"github.com/crfs/crfs/internal/sys/chans"
 )
 
 const backlog = 1024
 
 type listener struct {
 	fabric   *Fabric
-	endpoint *endpoint
 	address  string
 	queue    fabric.Queue
 	layout   layout
 	requests chan *request
 	closed   chan struct{}
 	close    func() error
+
+	binding  sync.Mutex
+	endpoint *endpoint // nil while the address is on no device, and once closed
 
 	mu      sync.Mutex
 	engines map[*device]*sharedEngine
@@ -52,30 +56,63 @@ func (f *Fabric) Listen(address string, queue fabric.Queue) (fabric.Listener, er
 	}
 	l.close = sync.OnceValue(l.stop)
 	var err error
-	if l.endpoint, err = newEndpoint(l.enqueue); err != nil {
+	if l.endpoint, err = l.bind(address); err != nil {
 		return nil, err
 	}
-	if err := l.bind(address); err != nil {
-		return nil, errors.Join(fmt.Errorf("listen on %s: %w", address, err), l.Close())
-	}
+	bound, _ := l.endpoint.addresses()
+	l.address = bound.String()
 	return l, nil
 }
 
-func (l *listener) bind(address string) error {
+func (l *listener) bind(address string) (*endpoint, error) {
+	e, err := newEndpoint(l.enqueue)
+	if err != nil {
+		return nil, err
+	}
+	if err := e.listen(address); err != nil {
+		return nil, errors.Join(fmt.Errorf("listen on %s: %w", address, err), e.destroy())
+	}
+	return e, nil
+}
+
+func (e *endpoint) listen(address string) error {
 	local, err := resolve(context.Background(), address)
 	if err != nil {
 		return err
 	}
-	switch errno := unix.Errno(C.shim_listen(l.endpoint.id, &local, backlog)); errno {
+	switch errno := unix.Errno(C.shim_listen(e.id, &local, backlog)); errno {
 	case 0:
-		bound, _ := l.endpoint.addresses()
-		l.address = bound.String()
 		return nil
 	case unix.ENODEV, unix.EADDRNOTAVAIL:
 		return fmt.Errorf("%w; use an address of an RDMA device, which 'rdma link' lists, or 0.0.0.0", errno)
 	default:
 		return errno
 	}
+}
+
+// bound returns the endpoint that listens, and makes a new one if it was lost.
+func (l *listener) bound() (_ *endpoint, err error) {
+	l.binding.Lock()
+	defer l.binding.Unlock()
+	if chans.Closed(l.closed) {
+		return nil, net.ErrClosed
+	}
+	if l.endpoint == nil {
+		// A driver may be waiting for this process to let go of its device.
+		C.shim_forget_lost_devices()
+		l.endpoint, err = l.bind(l.address)
+	}
+	return l.endpoint, err
+}
+
+func (l *listener) unbind() error {
+	l.binding.Lock()
+	defer l.binding.Unlock()
+	e := l.endpoint
+	if l.endpoint = nil; e == nil {
+		return nil
+	}
+	return e.destroy()
 }
 
 func (l *listener) Addr() string  { return l.address }
@@ -90,12 +127,17 @@ func (l *listener) enqueue(e *endpoint, ev event) {
 	}
 }
 
+// Accept fails while the address is on no device, and works again once it is.
 func (l *listener) Accept() (fabric.Request, error) {
+	e, err := l.bound()
+	if err != nil {
+		return nil, err
+	}
 	select {
 	case r := <-l.requests:
 		return r, nil
-	case ev := <-l.endpoint.events:
-		return nil, fmt.Errorf("listen on %s: %w", l.address, errors.Join(ev.failure(), l.Close()))
+	case ev := <-e.events:
+		return nil, fmt.Errorf("listen on %s: %w", l.address, errors.Join(ev.failure(), l.unbind()))
 	case <-l.closed:
 		return nil, net.ErrClosed
 	}
@@ -103,7 +145,7 @@ func (l *listener) Accept() (fabric.Request, error) {
 
 func (l *listener) stop() error {
 	close(l.closed)
-	err := l.endpoint.destroy()
+	err := l.unbind()
 	for {
 		select {
 		case r := <-l.requests:
@@ -181,7 +223,7 @@ func (r *request) Reject(reason string) { r.endpoint.reject(reason) }
 // connection ends.
 func (r *request) Accept(private []byte) (fabric.Conn, error) {
 	var c *conn
-	err := fabric.CheckPrivate(private)
+	err := cmp.Or(fabric.CheckPrivate(private), fabric.CheckLockable())
 	if err == nil {
 		c, err = r.listener.newConn(r.endpoint)
 	}

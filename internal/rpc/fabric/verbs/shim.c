@@ -23,11 +23,15 @@
 #define CM_CALLS(X) \
 	X(rdma_create_event_channel) X(rdma_get_cm_event) X(rdma_ack_cm_event) X(rdma_create_id) X(rdma_destroy_id) \
 	X(rdma_bind_addr) X(rdma_listen) X(rdma_resolve_addr) X(rdma_resolve_route) X(rdma_connect) X(rdma_accept) \
-	X(rdma_reject) X(rdma_disconnect) X(rdma_create_qp_ex) X(rdma_destroy_qp)
+	X(rdma_reject) X(rdma_disconnect) X(rdma_create_qp_ex) X(rdma_destroy_qp) X(rdma_set_option) \
+	X(rdma_get_devices) X(rdma_free_devices)
 
 #define DECLARE(name) static __typeof__(name) *dl_##name;
 VERBS_CALLS(DECLARE)
 CM_CALLS(DECLARE)
+
+// Only this call takes optional access flags. It is missing from old libraries.
+static struct ibv_mr *(*dl_ibv_reg_mr_iova2)(struct ibv_pd *, void *, size_t, uint64_t iova, unsigned access);
 
 // FLUSH is part of the stable ABI since rdma-core 45. It is spelled out here so
 // that a program built with older headers uses it where the library has it.
@@ -58,9 +62,20 @@ const char *shim_load(void) {
 	void *library = dlopen("libibverbs.so.1", RTLD_NOW | RTLD_GLOBAL);
 #define LOAD(name) if (!library || !(dl_##name = dlsym(library, #name))) return strdup(dlerror());
 	VERBS_CALLS(LOAD)
+	dl_ibv_reg_mr_iova2 = dlsym(library, "ibv_reg_mr_iova2");
 	library = dlopen("librdmacm.so.1", RTLD_NOW);
 	CM_CALLS(LOAD)
 	return NULL;
+}
+
+// A driver may advertise windows that only the kernel can use, as bnxt_re does.
+static bool makes_windows(struct ibv_context *context) {
+	struct ibv_pd *pd = dl_ibv_alloc_pd(context);
+	if (!pd) return false;
+	struct ibv_mw *mw = ibv_alloc_mw(pd, IBV_MW_TYPE_2);
+	bool made = mw && ibv_dealloc_mw(mw) == 0;
+	dl_ibv_dealloc_pd(pd);
+	return made;
 }
 
 int shim_query_device(shim_context handle, struct shim_device *device) {
@@ -73,9 +88,10 @@ int shim_query_device(shim_context handle, struct shim_device *device) {
 	}
 	struct ibv_device_attr *attr = &all.orig_attr;
 	*device = (struct shim_device){
+		.infiniband = context->device->transport_type == IBV_TRANSPORT_IB,
 		.iwarp = context->device->transport_type == IBV_TRANSPORT_IWARP,
 		.soft_roce = attr->vendor_id == 0xffffff || attr->vendor_id == 0,
-		.windows = attr->device_cap_flags & IBV_DEVICE_MEM_WINDOW_TYPE_2B,
+		.windows = (attr->device_cap_flags & IBV_DEVICE_MEM_WINDOW_TYPE_2B) && makes_windows(context),
 		.flush = (all.device_cap_flags_ex & DEVICE_FLUSHES) == DEVICE_FLUSHES,
 		.max_srq_receives = attr->max_srq ? attr->max_srq_wr : 0,
 		.max_qp_receives = attr->max_qp_wr,
@@ -130,6 +146,11 @@ int shim_open_events(int *fd) {
 	return 0;
 }
 
+void shim_forget_lost_devices(void) {
+	struct ibv_context **present = dl_rdma_get_devices(NULL);
+	if (present) dl_rdma_free_devices(present);
+}
+
 static enum shim_event_kind event_kind(const struct rdma_cm_event *raw) {
 	enum { REJECTED_BY_CONSUMER = 28 };
 	switch (raw->event) {
@@ -139,7 +160,8 @@ static enum shim_event_kind event_kind(const struct rdma_cm_event *raw) {
 	case RDMA_CM_EVENT_ADDR_ERROR: case RDMA_CM_EVENT_ROUTE_ERROR: case RDMA_CM_EVENT_CONNECT_ERROR:
 	case RDMA_CM_EVENT_UNREACHABLE: return SHIM_UNREACHABLE;
 	case RDMA_CM_EVENT_DISCONNECTED: return SHIM_DISCONNECTED;
-	case RDMA_CM_EVENT_DEVICE_REMOVAL: case RDMA_CM_EVENT_ADDR_CHANGE: return SHIM_DEVICE_GONE;
+	case RDMA_CM_EVENT_DEVICE_REMOVAL: return SHIM_DEVICE_GONE;
+	case RDMA_CM_EVENT_ADDR_CHANGE: return SHIM_ADDRESS_MOVED;
 	default: return SHIM_IGNORED;
 	}
 }
@@ -168,6 +190,10 @@ int shim_create_id(uintptr_t handle, shim_id *id) {
 }
 
 void shim_set_handle(shim_id id, uintptr_t handle) { ID(id)->context = (void *)handle; }
+
+int shim_set_type_of_service(shim_id id, uint8_t type) {
+	return outcome(dl_rdma_set_option(ID(id), RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &type, sizeof type));
+}
 
 shim_context shim_context_of(shim_id id, uint8_t *port) {
 	*port = ID(id)->port_num;
@@ -240,7 +266,12 @@ int shim_create_pd(shim_context context, shim_pd *pd) {
 int shim_destroy_pd(shim_pd pd) { return dl_ibv_dealloc_pd(PD(pd)); }
 
 int shim_register(shim_pd pd, uintptr_t address, size_t bytes, unsigned access, shim_mr *handle, uint32_t *lkey, uint32_t *rkey) {
-	struct ibv_mr *mr = dl_ibv_reg_mr(PD(pd), (void *)address, bytes, access);
+	struct ibv_mr *mr = NULL;
+	bool relaxed = (access & SHIM_RELAXED_ORDERING) && dl_ibv_reg_mr_iova2;
+	if (relaxed) mr = dl_ibv_reg_mr_iova2(PD(pd), (void *)address, bytes, address, access);
+	// The flag is meant to be optional, but a driver may refuse it.
+	if (!relaxed || (!mr && (errno == EINVAL || errno == EOPNOTSUPP)))
+		mr = dl_ibv_reg_mr(PD(pd), (void *)address, bytes, access & ~SHIM_RELAXED_ORDERING);
 	if (!mr) return failure();
 	*handle = (shim_mr)mr, *lkey = mr->lkey, *rkey = mr->rkey;
 	return 0;

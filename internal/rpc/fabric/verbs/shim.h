@@ -36,6 +36,7 @@ enum shim_event_kind {
 	SHIM_UNREACHABLE,
 	SHIM_DISCONNECTED,
 	SHIM_DEVICE_GONE,
+	SHIM_ADDRESS_MOVED,
 	SHIM_PORT_DOWN,
 	SHIM_ACCESS_ERROR,
 	SHIM_QP_ERROR,
@@ -52,6 +53,7 @@ struct shim_event {
 
 struct shim_device {
 	char name[64];
+	bool infiniband; // its transport, which RoCE has too
 	bool iwarp, soft_roce, windows, flush;
 	int max_srq_receives, max_qp_receives, max_initiator_depth, max_responder_resources;
 	int async_fd;
@@ -75,6 +77,7 @@ enum shim_access {
 	SHIM_BIND = 1 << 4,
 	SHIM_FLUSH_VISIBLE = 1 << 8,
 	SHIM_FLUSH_PERSISTENT = 1 << 9,
+	SHIM_RELAXED_ORDERING = 1 << 20, // dropped where it is unknown
 };
 
 enum shim_opcode { SHIM_SEND, SHIM_READ, SHIM_WRITE, SHIM_WRITE_IMMEDIATE, SHIM_FLUSH, SHIM_BIND_WINDOW, SHIM_INVALIDATE };
@@ -110,9 +113,12 @@ SHIM(int shim_query_device(shim_context context, struct shim_device *device))
 SHIM(int shim_next_device_event(shim_context context, struct shim_event *event))
 
 SHIM(int shim_open_events(int *fd))
+// Has librdmacm close the devices that have gone, and that no id uses.
+SHIM(void shim_forget_lost_devices(void))
 SHIM(int shim_next_event(struct shim_event *event))
 SHIM(int shim_create_id(uintptr_t handle, shim_id *id))
 SHIM(void shim_set_handle(shim_id id, uintptr_t handle))
+SHIM(int shim_set_type_of_service(shim_id id, uint8_t type))
 SHIM(shim_context shim_context_of(shim_id id, uint8_t *port))
 SHIM(void shim_addresses(shim_id id, struct shim_address *local, struct shim_address *peer))
 SHIM(int shim_listen(shim_id id, const struct shim_address *address, int backlog))

@@ -51,7 +51,10 @@ type Device struct {
 	Name string `json:"name"`
 	// Software marks Soft-RoCE, which is correct but no faster than TCP.
 	Software bool `json:"software"`
-	Windows  bool `json:"memory_windows"`
+	// Unusable says what the device is, if this package cannot use it.
+	Unusable string `json:"unusable,omitempty"`
+	// Windows says that a memory window could be made, and that the site allows them.
+	Windows bool `json:"memory_windows"`
 	// Flush says that the device has FLUSH. Using it takes rdma-core 45 too.
 	Flush bool `json:"flush"`
 }
