@@ -77,6 +77,9 @@ func (s *Stack) LogStart(log *slog.Logger) {
 		usedBytes = cmp.Or(label.SizeBytes, usedBytes)
 	}
 	log.Info("serving", "store", info.Path, "medium", info.Kind, "size", size.Bytes(usedBytes).String(), "survives", info.Survives)
+	if info.Unreserved {
+		log.Warn("the store's file is sparse or copied on write, so its writes will fail if its filesystem fills; reserve the space, or use a block device")
+	}
 	if usedBytes < info.SizeBytes {
 		log.Warn("the medium is longer than its store; to use the rest, stop the server and run 'crfsd grow'",
 			"unused", size.Bytes(info.SizeBytes-usedBytes).String())

@@ -23,7 +23,37 @@ func allocate(file *os.File, sizeBytes int64) error {
 	if sizeBytes <= 0 {
 		return fmt.Errorf("the size is too small for a store at %s: give a --size such as 1G", file.Name())
 	}
+	// btrfs would otherwise put each rewrite in new blocks, and so run out of them.
+	// It takes the flag only while the file is empty. ownsItsBlocks sees a refusal.
+	if flags, err := unix.IoctlGetUint32(int(file.Fd()), unix.FS_IOC_GETFLAGS); err == nil && filesystemOf(file) == unix.BTRFS_SUPER_MAGIC {
+		_ = unix.IoctlSetPointerInt(int(file.Fd()), unix.FS_IOC_SETFLAGS, int(flags|noCopyOnWrite))
+	}
 	return lengthen(file, 0, 0, sizeBytes)
+}
+
+const (
+	noCopyOnWrite = 0x00800000 // FS_NOCOW_FL
+	zfsMagic      = 0x2fc12fc1
+)
+
+func filesystemOf(file *os.File) int64 {
+	var stat unix.Statfs_t
+	_ = unix.Fstatfs(int(file.Fd()), &stat) // then it is none that is known here
+	return stat.Type
+}
+
+// ownsItsBlocks reports whether the file can be rewritten on a full filesystem.
+func ownsItsBlocks(file *os.File, sizeBytes int64) bool {
+	switch filesystemOf(file) {
+	case zfsMagic: // it never writes in place, and its fallocate only checks for room
+		return false
+	case unix.BTRFS_SUPER_MAGIC:
+		if flags, err := unix.IoctlGetUint32(int(file.Fd()), unix.FS_IOC_GETFLAGS); err != nil || flags&noCopyOnWrite == 0 {
+			return false
+		}
+	}
+	var stat unix.Stat_t
+	return unix.Fstat(int(file.Fd()), &stat) == nil && stat.Blocks*512 >= sizeBytes
 }
 
 // Extend durably lengthens a file, and gives it blocks from an offset on, where it may

@@ -46,7 +46,7 @@ func (d *Device) attachDisk() error {
 			return fmt.Errorf("cannot sync %s: %w; check the disk, or choose another path", d.info.Path, err)
 		}
 	}
-	d.info.Align, d.info.Survives = sectorBytes, survivesPowerLoss
+	d.info.Align = sectorBytes
 	d.backend = &disk{file: d.file, counts: &d.counts, syncs: syncs}
 	return nil
 }

@@ -101,9 +101,11 @@ type Info struct {
 	Survives string
 	// Registrable says that an RDMA device may be given Memory.
 	Registrable bool
-	// Persistent says that Memory is real pmem, which a peer's FLUSH makes
-	// durable with no WriteBack here.
+	// Persistent says that the kernel takes Memory for pmem, which a peer's FLUSH
+	// makes as durable as it can be, with no WriteBack here.
 	Persistent bool
+	// Unreserved says that a write may need free space in the file's filesystem.
+	Unreserved bool
 	// Created says that Open made the file.
 	Created bool
 }

@@ -93,7 +93,7 @@ func TestFile(t *testing.T) {
 	info := exercise(t, path)
 	var stat syscall.Stat_t
 	check(t, syscall.Stat(path, &stat))
-	if !info.Created || stat.Mode&0o777 != 0o600 || stat.Blocks*512 < testBytes {
+	if !info.Created || info.Unreserved || stat.Mode&0o777 != 0o600 || stat.Blocks*512 < testBytes {
 		t.Errorf("got %+v with mode %o and %d blocks", info, stat.Mode, stat.Blocks)
 	}
 	if again := open(t, path, Options{SizeBytes: 2 * testBytes}).Info(); again.Created || again.SizeBytes != testBytes {

@@ -18,12 +18,6 @@ import (
 // ErrInUse means that another process has the medium open.
 var ErrInUse = errors.New("in use by another process")
 
-// What durable bytes outlive.
-const (
-	survivesPowerLoss = "power loss"
-	survivesCrash     = "a crash of the daemon only"
-)
-
 // Options says how to open a medium.
 type Options struct {
 	// SizeBytes is the size to give a file that is missing or empty. It is
@@ -52,9 +46,9 @@ func Open(path string, options Options) (*Device, error) {
 }
 
 func openLocked(path string, options Options) (file *os.File, created bool, err error) {
-	flags, lock := os.O_RDWR, unix.LOCK_EX
+	flags := os.O_RDWR
 	if options.ReadOnly {
-		flags, lock = os.O_RDONLY, unix.LOCK_SH
+		flags = os.O_RDONLY
 	}
 	switch stat, err := os.Stat(path); {
 	case errors.Is(err, fs.ErrNotExist) && options.SizeBytes != 0 && !options.ReadOnly:
@@ -75,10 +69,34 @@ func openLocked(path string, options Options) (file *os.File, created bool, err 
 	if file, err = os.OpenFile(path, flags, 0o600); err != nil {
 		return nil, false, explainOpen(path, err, created)
 	}
-	if err := unix.Flock(int(file.Fd()), lock|unix.LOCK_NB); err != nil {
+	if err := lock(file, options.ReadOnly); err != nil {
+		if created && !errors.Is(err, unix.EWOULDBLOCK) {
+			_ = os.Remove(path) // it is empty
+		}
 		return nil, false, errors.Join(explainOpen(path, err, false), file.Close())
 	}
 	return file, created, nil
+}
+
+// lock keeps a writer apart from everyone else. The flock of a block device is
+// udev's: it holds one whenever it probes, and ignores a device for as long as
+// another holds it exclusively. So a writer there takes a record lock instead.
+// Readers take both, because the first release knows only flock.
+func lock(file *os.File, readOnly bool) error {
+	stat, err := file.Stat()
+	if err != nil {
+		return err
+	}
+	how, record := unix.LOCK_EX, unix.Flock_t{Type: unix.F_WRLCK}
+	if readOnly {
+		how, record.Type = unix.LOCK_SH, unix.F_RDLCK
+	}
+	if stat.Mode().Type() == fs.ModeDevice {
+		if err := unix.FcntlFlock(file.Fd(), unix.F_OFD_SETLK, &record); err != nil || !readOnly {
+			return err
+		}
+	}
+	return unix.Flock(int(file.Fd()), how|unix.LOCK_NB)
 }
 
 // onDevfs tells a mistyped device name from a file to create, which would land
@@ -95,6 +113,8 @@ func explainOpen(path string, err error, creating bool) error {
 		return fmt.Errorf("%s is %w: stop the crfsd or crfs mount that has it, or choose another store", path, ErrInUse)
 	case errors.Is(err, unix.EBUSY):
 		return fmt.Errorf("%s is mounted or %w: release it, or choose another device", path, ErrInUse)
+	case errors.Is(err, unix.ENOSYS), errors.Is(err, unix.ENOLCK):
+		return fmt.Errorf("cannot lock %s: %w; mount its filesystem with locks (on Lustre, -o flock), or choose another path", path, err)
 	case errors.Is(err, fs.ErrNotExist) && creating:
 		return fmt.Errorf("cannot create %s: %w; create the directory %s first", path, err, filepath.Dir(path))
 	case errors.Is(err, fs.ErrNotExist):
@@ -113,6 +133,7 @@ func errNotAMedium(path string) error {
 // release unlocks before it closes, because a child that is between fork and
 // exec shares the lock and would keep it.
 func release(file *os.File) error {
+	_ = unix.FcntlFlock(file.Fd(), unix.F_OFD_SETLK, &unix.Flock_t{Type: unix.F_UNLCK}) // only a block device has one
 	return errors.Join(unix.Flock(int(file.Fd()), unix.LOCK_UN), file.Close())
 }
 
@@ -153,11 +174,12 @@ func (d *Device) attachFile() error {
 		d.info.Kind, d.info.Survives, d.info.Registrable = Tmpfs, survivesCrash, true
 		return d.attachMapped(unix.MAP_SHARED, false)
 	}
+	d.info.Survives = survives(thisHost.volatileFile(d.info.Path))
 	if pmem.Supported && mapsSynchronously(d.file) {
-		d.info.Kind, d.info.Survives, d.info.Persistent = FSDAX, survivesPowerLoss, true
+		d.info.Kind, d.info.Persistent = FSDAX, true
 		return d.attachMapped(mapSync, !pmem.CachesPersist())
 	}
-	d.info.Kind = File
+	d.info.Kind, d.info.Unreserved = File, !ownsItsBlocks(d.file, d.info.SizeBytes)
 	return d.attachDisk()
 }
 
@@ -170,9 +192,10 @@ func mapsSynchronously(file *os.File) bool {
 	return err == nil && unix.Munmap(probe) == nil
 }
 
-func inMemory(file *os.File) bool {
-	var stat unix.Statfs_t
-	return unix.Fstatfs(int(file.Fd()), &stat) == nil && (stat.Type == unix.TMPFS_MAGIC || stat.Type == unix.RAMFS_MAGIC)
+func inMemory(file *os.File) bool { return isMemory(filesystemOf(file)) }
+
+func isMemory(filesystem int64) bool {
+	return filesystem == unix.TMPFS_MAGIC || filesystem == unix.RAMFS_MAGIC
 }
 
 func (d *Device) attachBlock() error {
@@ -186,7 +209,7 @@ func (d *Device) attachBlock() error {
 	if block, err := unix.IoctlGetUint32(int(d.file.Fd()), unix.BLKSSZGET); err == nil && block > sectorBytes {
 		return fmt.Errorf("%s has blocks of %d bytes: format it with blocks of at most %d", d.info.Path, block, sectorBytes)
 	}
-	d.info.Kind = Block
+	d.info.Kind, d.info.Survives = Block, survives(thisHost.volatileFile(d.info.Path))
 	return d.attachDisk()
 }
 
@@ -207,14 +230,12 @@ func (d *Device) attachDevDAX(device uint64) error {
 		return err
 	}
 	d.info.Kind, d.info.Registrable = DevDAX, true
-	// A dax device may also be ordinary memory that the firmware set aside.
-	switch parents, _ := filepath.EvalSymlinks(sysfs); {
-	case !strings.Contains(parents, "/ndbus"):
-		d.info.Survives = survivesCrash + " (the device is not an NVDIMM)"
-	case !pmem.Supported:
-		d.info.Survives = survivesCrash + " (crfs cannot flush this processor's caches)"
-	default:
-		d.info.Survives, d.info.Persistent = survivesPowerLoss, true
+	place := thisHost.device("char", device)
+	volatile := thisHost.volatileDAX(place)
+	if volatile == "" && !pmem.Supported {
+		volatile = "crfs cannot flush this processor's caches"
 	}
+	// Memory that poses as an NVDIMM is flushed like one: it may outlast a reboot.
+	d.info.Survives, d.info.Persistent = survives(volatile), pmem.Supported && nvdimmRegion.MatchString(place)
 	return d.attachMapped(unix.MAP_SHARED, d.info.Persistent && !pmem.CachesPersist())
 }
