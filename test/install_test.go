@@ -48,11 +48,37 @@ func TestThePackagesInstallAndMount(t *testing.T) {
 	testenv.Root(t)
 	testenv.Program(t, "dpkg", "dpkg")
 	testenv.Program(t, "man", "man-db")
+	testenv.Program(t, "rpm", "rpm")
 	dist := testenv.Dir(t)
 	rig.Launch{Dir: rig.SourceRoot(t), Env: []string{"DIST=" + dist}}.Must(t, "make", "dist")
 
 	t.Run("tarball", func(t *testing.T) {
 		sandboxed(t, `tar -xf "$DIST"/*.tar.gz -C /usr/local --strip-components=1; PATH=/usr/local/bin:/usr/bin:/bin`+keepsACheckpoint+intercepts, "DIST="+dist)
+	})
+	t.Run("glibc 2.28", func(t *testing.T) {
+		sysroot := rig.Launch{Dir: rig.SourceRoot(t)}.Run(t, "bash", "scripts/sysroot").Stdout
+		testenv.Require(t, sysroot != "", "install micromamba")
+		// The old loader refuses a symbol that its glibc lacks. gencat comes with that glibc, and calls write.
+		sandboxed(t, `
+			tar -xf "$DIST"/*.tar.gz -C /usr/local --strip-components=1; PATH=/usr/local/bin:/usr/bin:/bin
+			old="env LD_BIND_NOW=1 $OLD/usr/bin/ld.so --library-path $OLD/lib64"
+			$old "$OLD/usr/bin/getconf" GNU_LIBC_VERSION | grep -x 'glibc 2.28'
+			mkdir mnt; for n in {1..4}; do printf "$n %0100000d\n" 0; done >messages; $old "$OLD/usr/bin/gencat" catalog messages
+			$old /usr/local/bin/crfsd format --store store --size 32M
+			$old /usr/local/bin/crfs mount --foreground --store store mnt &
+			until mountpoint -q mnt; do sleep 0.1; kill -0 $!; done
+			crfs run $old "$OLD/usr/bin/gencat" mnt/catalog messages; cmp catalog mnt/catalog
+			crfs stats mnt | grep -E 'intercepted share +(99|100)\.'; crfs umount mnt; wait $!
+		`, "DIST="+dist, "OLD="+strings.TrimSpace(sysroot))
+	})
+	t.Run("rpm", func(t *testing.T) {
+		sandboxed(t, `
+			PATH=/usr/sbin:/usr/bin:/sbin:/bin
+			rpm --dbpath "$PWD/db" --install --nodeps "$DIST"/*.rpm
+			rpm --dbpath "$PWD/db" --query --requires crfs | grep -x fuse3
+			rpm --dbpath "$PWD/db" --query --configfiles crfs | grep -x /etc/crfs/lend.toml
+			test -x /usr/share/crfs/slurm/crfs-prolog -a -x /sbin/mount.crfs -a -f /usr/lib/systemd/system/crfsd.service
+			`+keepsACheckpoint+intercepts, "DIST="+dist)
 	})
 	t.Run("deb", func(t *testing.T) {
 		output := sandboxed(t, `

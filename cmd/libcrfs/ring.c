@@ -5,6 +5,7 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdatomic.h>
+#include <stddef.h>
 #include <stdint.h>
 #include <string.h>
 #include <sys/ioctl.h>
@@ -133,9 +134,8 @@ static bool identify(int fd, struct identity *file) {
 		return false;
 	}
 	*file = (struct identity){.device = s.stx_dev_minor, .inode = s.stx_ino};
-#ifdef STATX_MNT_ID
-	file->mount = s.stx_mnt_id;
-#endif
+	// This is stx_mnt_id, which the headers that releases are built with do not name.
+	memcpy(&file->mount, (const char *)&s + offsetof(struct statx, stx_dev_minor) + sizeof s.stx_dev_minor, sizeof file->mount);
 	return S_ISREG(s.stx_mode) && s.stx_dev_major == 0 && s.stx_blksize == CRFS_BLOCK_BYTES;
 }
 
