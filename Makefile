@@ -12,7 +12,7 @@ BIN ?= bin
 CFLAGS ?= -O2 -g
 C_RULES = -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -Wconversion -Wshadow -Werror
 
-.PHONY: build library mount test test-cluster test-compat test-locks test-race test-soaks test-torch test-vm lint bench bench-store dist clean
+.PHONY: build library mount test test-cluster test-compat test-locks test-race test-soaks test-torch test-vm test-old-kernel fuzz lint bench bench-store dist clean
 
 # Without a C compiler there is no library, and "crfs run" says so.
 build: $(if $(shell command -v $(CC)),library)
@@ -72,6 +72,17 @@ test-torch:
 
 test-vm:
 	scripts/test-vm
+
+# The tests of a mount, in a guest with the oldest kernel that the distribution has.
+OLD_KERNEL_TESTS ?= PosixCalls|Mapping|OneRequest|OpenSees|LockSees|LockWait|WhenWrites|Writeback|TakeTurns|CanBeKilled|KilledJob|TellsADeath
+test-old-kernel: export KERNEL = oldest
+test-old-kernel: build
+	scripts/vm --check || scripts/vm --setup
+	go test -c -vet=off -o '$(BIN)/e2e.test' ./test
+	LIMIT=1800 scripts/vm 'uname -r; cp -r $(BIN) /dev/shm/bin; cd test; CRFS_BIN=/dev/shm/bin /dev/shm/bin/e2e.test -test.v -test.run "$(OLD_KERNEL_TESTS)"'
+
+fuzz:
+	scripts/fuzz
 
 # The linter's cache, and under -trimpath Go's cache of cgo output, hold absolute
 # paths but are keyed by content, so another checkout's entries name files that

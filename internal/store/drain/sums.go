@@ -161,6 +161,12 @@ func (d *Drain) blockSums(ctx context.Context, file Origin) (sums blockSums, err
 	if sums.listed = file.Blocks.Listed > 0; sums.listed {
 		sizeBytes = min(file.Blocks.Listed, blocksIn(file.Size)) * listedBytes
 	}
+	// A manifest can claim any size, so see that the checksums exist before making room for many.
+	if sizeBytes > blockBytes && !d.cache.Contains(sumsKey(file)) {
+		if err := d.readRange(ctx, file.Copy, file.Copy.checksumsKey(), make([]byte, 1), max(file.Blocks.Offset, 0)+sizeBytes-1); err != nil {
+			return sums, err
+		}
+	}
 	sums.stored, err = d.cached(sumsKey(file), sizeBytes, func(stored []byte) error {
 		err := d.readRange(ctx, file.Copy, file.Copy.checksumsKey(), stored, file.Blocks.Offset)
 		if err == nil && vfs.Sum(stored) != file.Blocks.Sum {
