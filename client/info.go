@@ -25,7 +25,12 @@ var (
 )
 
 // permBits returns the mode of a new file.
-func (c *Client) permBits(perm fs.FileMode) uint32 { return modeBits(perm &^ c.umask) }
+func (c *Client) permBits(perm fs.FileMode) uint32 {
+	if c.engine.Describe().ACLs {
+		return vfs.Masked(modeBits(perm), uint32(c.umask))
+	}
+	return modeBits(perm &^ c.umask)
+}
 
 func modeBits(perm fs.FileMode) uint32 {
 	bits := uint32(perm.Perm())

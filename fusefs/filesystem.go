@@ -24,6 +24,7 @@ type filesystem struct {
 	writeback     bool
 	mapsDirectly  bool // the kernel can map a file that is open for direct I/O
 	exactVersions bool
+	acls          bool
 	logger        *slog.Logger
 	eioLog        rate.Sometimes
 
@@ -46,6 +47,7 @@ func newFilesystem(e *engine.Engine, options Options) *filesystem {
 		engine:        e,
 		writeback:     options.Writeback,
 		exactVersions: e.Describe().ExactVersions,
+		acls:          e.Describe().ACLs,
 		logger:        options.Logger,
 		eioLog:        rate.Sometimes{First: 10, Interval: time.Second},
 		nodes:         newNodeTable(e.Root()),

@@ -56,11 +56,11 @@ func (fs *filesystem) make(in *fuse.InHeader, name string, spec vfs.Spec, out *f
 
 func (fs *filesystem) Mknod(_ <-chan struct{}, in *fuse.MknodIn, name string, out *fuse.EntryOut) fuse.Status {
 	device := uint64(in.Rdev)
-	return fs.make(&in.InHeader, name, vfs.Spec{Mode: in.Mode, Major: unix.Major(device), Minor: unix.Minor(device)}, out)
+	return fs.make(&in.InHeader, name, vfs.Spec{Mode: fs.newMode(in.Mode, in.Umask), Major: unix.Major(device), Minor: unix.Minor(device)}, out)
 }
 
 func (fs *filesystem) Mkdir(_ <-chan struct{}, in *fuse.MkdirIn, name string, out *fuse.EntryOut) fuse.Status {
-	return fs.make(&in.InHeader, name, vfs.Spec{Mode: syscall.S_IFDIR | in.Mode&permBits}, out)
+	return fs.make(&in.InHeader, name, vfs.Spec{Mode: syscall.S_IFDIR | fs.newMode(in.Mode&permBits, in.Umask)}, out)
 }
 
 func (fs *filesystem) Symlink(_ <-chan struct{}, in *fuse.InHeader, target, name string, out *fuse.EntryOut) fuse.Status {

@@ -222,7 +222,7 @@ func (fs *filesystem) createNew(in *fuse.CreateIn, name string) (o *open, entry 
 		access |= vfs.Read
 	}
 	err = fs.asSetting(in.Mode, &in.InHeader, func(who vfs.Cred) (err error) {
-		o.file, entry, err = fs.engine.Create(who, fs.handle(in.NodeId), name, in.Mode&permBits, access)
+		o.file, entry, err = fs.engine.Create(who, fs.handle(in.NodeId), name, fs.newMode(in.Mode&permBits, in.Umask), access)
 		return err
 	})
 	return o, entry, err

@@ -71,6 +71,10 @@ func mount(mountpoint string, e *engine.Engine, options Options) (*Server, error
 	options.ReadOnly = options.ReadOnly || e.Describe().ReadOnly
 	s := &Server{mountpoint: mountpoint, fs: newFilesystem(e, options), done: make(chan struct{})}
 	settings := mountOptions(options)
+	if s.fs.acls {
+		settings.EnableAcl = kernelNeedsACLs(options)
+		settings.ExtraCapabilities |= fuse.CAP_DONT_MASK
+	}
 	kernel, device, err := mountDevice(s.fs, mountpoint, settings)
 	if err != nil {
 		return nil, fmt.Errorf("mount %s: %s: %s", mountpoint, strings.TrimSpace(err.Error()), mountRemedy(options))

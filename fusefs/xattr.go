@@ -8,9 +8,11 @@ import (
 	"github.com/crfs/crfs/internal/vfs"
 )
 
-// supported admits only user attributes. The others carry ACLs and capabilities,
-// which must not be stored where nothing would enforce them.
-func supported(name string) bool { return strings.HasPrefix(name, "user.") }
+// supported admits user attributes, and ACLs if the source enforces them. The
+// others carry capabilities and labels, which nothing would enforce.
+func (fs *filesystem) supported(name string) bool {
+	return strings.HasPrefix(name, "user.") || fs.acls && vfs.IsACL(name)
+}
 
 // fit answers with value, or with its size if it does not fit.
 func fit(value, into []byte) (uint32, fuse.Status) {
@@ -26,12 +28,16 @@ func (fs *filesystem) GetXAttr(_ <-chan struct{}, in *fuse.InHeader, name string
 		return uint32(length), fuse.Status(errno)
 	}
 	fs.counters.getXattrs.Add(1)
-	if !supported(name) {
+	if !fs.supported(name) {
 		return 0, fuse.ENOTSUP
 	}
 	var value []byte
 	err := fs.as(in, func(who vfs.Cred) (err error) {
-		value, err = fs.engine.GetXattr(who, fs.handle(in.NodeId), name)
+		if vfs.IsACL(name) {
+			value, err = fs.getACL(in, name)
+		} else {
+			value, err = fs.engine.GetXattr(who, fs.handle(in.NodeId), name)
+		}
 		return err
 	})
 	if err != nil {
@@ -45,7 +51,7 @@ func (fs *filesystem) ListXAttr(_ <-chan struct{}, in *fuse.InHeader, into []byt
 	err := fs.as(in, func(who vfs.Cred) error {
 		names, err := fs.engine.ListXattr(who, fs.handle(in.NodeId))
 		for _, name := range names {
-			if supported(name) {
+			if fs.supported(name) {
 				list = append(append(list, name...), 0)
 			}
 		}
@@ -61,8 +67,11 @@ func (fs *filesystem) SetXAttr(_ <-chan struct{}, in *fuse.SetXAttrIn, name stri
 	if commands := fs.commands.Load(); commands != nil && (*commands).IsReserved(name) {
 		return fuse.Status((*commands).SetXattr(fs.origin(&in.InHeader), name))
 	}
-	if !supported(name) {
+	if !fs.supported(name) {
 		return fuse.ENOTSUP
+	}
+	if vfs.IsACL(name) {
+		return fs.status(fs.setACL(&in.InHeader, name, value))
 	}
 	return fs.status(fs.as(&in.InHeader, func(who vfs.Cred) error {
 		return fs.engine.SetXattr(who, fs.handle(in.NodeId), name, value, int(in.Flags))
@@ -70,8 +79,11 @@ func (fs *filesystem) SetXAttr(_ <-chan struct{}, in *fuse.SetXAttrIn, name stri
 }
 
 func (fs *filesystem) RemoveXAttr(_ <-chan struct{}, in *fuse.InHeader, name string) fuse.Status {
-	if !supported(name) {
+	if !fs.supported(name) {
 		return fuse.ENOTSUP
+	}
+	if vfs.IsACL(name) {
+		return fs.status(fs.setACL(in, name, nil))
 	}
 	return fs.status(fs.as(in, func(who vfs.Cred) error { return fs.engine.RemoveXattr(who, fs.handle(in.NodeId), name) }))
 }

@@ -178,7 +178,7 @@ func (e Export) Root() vfs.Handle {
 
 // Describe implements vfs.FS.
 func (e Export) Describe() vfs.Description {
-	return vfs.Description{Survives: e.store.medium.Info().Survives}
+	return vfs.Description{Survives: e.store.medium.Info().Survives, ACLs: true}
 }
 
 // StatFS implements vfs.FS. An export with a quota reports no more than that.

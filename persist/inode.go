@@ -227,6 +227,10 @@ func (n *inode) stat() vfs.Attr {
 		Major: n.major, Minor: n.minor, Size: n.size, UsedBytes: n.usedBytes,
 		Atime: n.atime, Mtime: n.mtime, Ctime: n.ctime, Version: n.version,
 	}
+	if len(n.xattrs) > 0 {
+		attr.ACL = n.acl(vfs.AccessACL)
+		attr.HasACL = attr.ACL != "" || n.acl(vfs.DefaultACL) != ""
+	}
 	switch {
 	case n.dir != nil && !n.dropped:
 		attr.Nlink, attr.Size = 2+n.dir.subdirs, blockBytes
@@ -237,7 +241,7 @@ func (n *inode) stat() vfs.Attr {
 }
 
 func (n *inode) permits(who vfs.Cred, want vfs.Access) bool {
-	return vfs.Attr{Mode: n.kind | uint32(n.perm), UID: n.uid, GID: n.gid}.Permits(who, want)
+	return vfs.Attr{Mode: n.kind | uint32(n.perm), UID: n.uid, GID: n.gid, ACL: n.acl(vfs.AccessACL)}.Permits(who, want)
 }
 
 func (n *inode) ownedBy(who vfs.Cred) bool { return who.UID == 0 || who.UID == n.uid }

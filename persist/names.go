@@ -142,17 +142,21 @@ func (e Export) make(t *txn, who vfs.Cred, dir vfs.Handle, name string, spec vfs
 	if isDevice(kind) && who.UID != 0 {
 		return nil, syscall.EPERM
 	}
+	var acls bequest
+	spec.Mode, acls = parent.bequeath(spec.Mode)
 	a := t.inherited(who, parent, spec)
 	if initial.Fields != 0 {
 		if a, err = t.planChange(who, &inode{kind: kind, attrs: a}, initial, true); err != nil {
 			return nil, err
 		}
 	}
-	growthBytes := inodeCost + directoryCost + nameCost + valueCost(name, spec.Target)
+	growthBytes := inodeCost + directoryCost + nameCost + valueCost(name, spec.Target) + acls.cost()
 	if err := cmp.Or(t.mayNumber(1), parent.mayReceive(who.UID == 0, &a, Amount{Files: 1}), t.mayGrow(ordinary, growthBytes)); err != nil {
 		return nil, err
 	}
 	n := t.makeInode(e.export.id, spec, a)
+	t.keepACL(n, vfs.AccessACL, acls.access)
+	t.keepACL(n, vfs.DefaultACL, acls.byDefault)
 	t.addName(parent, name, n)
 	return n, nil
 }

@@ -154,7 +154,7 @@ func (e Export) Create(who vfs.Cred, dir vfs.Handle, name string, perm uint32, a
 		if err != nil {
 			return nil, err
 		}
-		if o.inode, err = e.make(t, who, dir, name, vfs.Spec{Mode: syscall.S_IFREG | perm&permBits}, vfs.Change{}); err != nil {
+		if o.inode, err = e.make(t, who, dir, name, vfs.Spec{Mode: syscall.S_IFREG | perm&^syscall.S_IFMT}, vfs.Change{}); err != nil {
 			return nil, err
 		}
 		made = t.makeOpen(o)

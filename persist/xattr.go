@@ -41,8 +41,11 @@ func (e Export) withXattr(who vfs.Cred, h vfs.Handle, name string, want vfs.Acce
 	return n, nil
 }
 
-// GetXattr implements vfs.FS. The user and trusted namespaces exist.
+// GetXattr implements vfs.FS. The user and trusted namespaces exist, and POSIX ACLs.
 func (e Export) GetXattr(who vfs.Cred, h vfs.Handle, name string) ([]byte, error) {
+	if vfs.IsACL(name) {
+		return e.getACL(h, name)
+	}
 	return inspect(e, func() ([]byte, error) {
 		n, err := e.withXattr(who, h, name, vfs.Read)
 		if err != nil {
@@ -63,7 +66,7 @@ func (e Export) ListXattr(who vfs.Cred, h vfs.Handle) ([]string, error) {
 			return nil, err
 		}
 		for _, x := range n.xattrs {
-			if strings.HasPrefix(x.name, "user.") || who.UID == 0 && strings.HasPrefix(x.name, "trusted.") {
+			if strings.HasPrefix(x.name, "user.") || vfs.IsACL(x.name) || who.UID == 0 && strings.HasPrefix(x.name, "trusted.") {
 				names = append(names, x.name)
 			}
 		}
@@ -75,6 +78,9 @@ func (e Export) ListXattr(who vfs.Cred, h vfs.Handle) ([]string, error) {
 func (e Export) SetXattr(who vfs.Cred, h vfs.Handle, name string, value []byte, flags int) error {
 	if len(value) > vfs.MaxXattrValue {
 		return syscall.E2BIG
+	}
+	if vfs.IsACL(name) {
+		return e.setACL(who, h, strings.Clone(name), value)
 	}
 	o := op{kind: opSetXattr, name: strings.Clone(name), value: string(value)}
 	_, err := e.change(len(value), func(t *txn) (*inode, error) {
@@ -109,6 +115,9 @@ func (e Export) SetXattr(who vfs.Cred, h vfs.Handle, name string, value []byte, 
 
 // RemoveXattr implements vfs.FS.
 func (e Export) RemoveXattr(who vfs.Cred, h vfs.Handle, name string) error {
+	if vfs.IsACL(name) {
+		return e.setACL(who, h, name, nil)
+	}
 	_, err := e.store.mutate(e.request, 0, func(t *txn) (*inode, error) {
 		n, err := e.withXattr(who, h, name, vfs.Write)
 		if err != nil {

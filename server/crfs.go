@@ -109,7 +109,11 @@ func (c *conn) serveCRFS(req *oncrpc.Request) error {
 	}
 	call := &crfsCall{server: c.server, conn: c, req: req}
 	call.Call = c.data.Call(req, call)
-	return call.Answer(call.run(proc))
+	results, err := call.run(proc)
+	if err == nil && !c.has(crfsproto.ACLs) {
+		crfsproto.HideACLs(results)
+	}
+	return call.Answer(results, err)
 }
 
 func (call *crfsCall) run(proc crfsProcedure) (results xdr.Message, err error) {

@@ -45,12 +45,16 @@ type Attr struct {
 	Atime, Mtime, Ctime Time
 	// Version differs whenever the contents do, so it validates cached data.
 	Version uint64
+	// HasACL says that the file has an access ACL or a default one.
+	HasACL bool
+	// ACL is the access ACL, which only a store fills in. Mode overrides the entries that it covers.
+	ACL ACL
 }
 
 // Type returns the S_IFMT bits of the mode.
 func (a Attr) Type() uint32 { return a.Mode & syscall.S_IFMT }
 
-// Permits reports whether the permission bits give who all of want.
+// Permits reports whether the permission bits and the ACL give who all of want.
 func (a Attr) Permits(who Cred, want Access) bool {
 	granted := a.Mode
 	switch {
@@ -58,6 +62,10 @@ func (a Attr) Permits(who Cred, want Access) bool {
 		return want&Execute == 0 || a.Type() == syscall.S_IFDIR || a.Mode&0o111 != 0
 	case who.UID == a.UID:
 		granted >>= 6
+	case a.ACL != "" && a.Mode&0o070 != 0: // Linux ignores an ACL whose mask is empty
+		if enough, applies := a.ACL.grants(who, a.GID, want); applies {
+			return enough && Access(granted>>3)&want == want
+		}
 	case who.InGroup(a.GID):
 		granted >>= 3
 	}
@@ -72,7 +80,7 @@ type Entry struct {
 
 // Spec describes a file to make.
 type Spec struct {
-	Mode         uint32 // type and permission bits, with the umask applied
+	Mode         uint32 // type and permission bits, with the umask applied; see Masked
 	Major, Minor uint32 // of a device node
 	Target       string // of a symbolic link
 }

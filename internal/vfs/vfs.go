@@ -122,4 +122,6 @@ type Description struct {
 	ReadOnly bool
 	// ExactVersions says that Attr.Version is a count, and not made of coarse times.
 	ExactVersions bool
+	// ACLs says that the source enforces POSIX ACLs, sets Attr.HasACL, and takes a Masked mode.
+	ACLs bool
 }

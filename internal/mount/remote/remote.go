@@ -190,5 +190,5 @@ func (fs *FS) Root() vfs.Handle { return fs.root }
 // Describe tells what the server last said of itself.
 func (fs *FS) Describe() vfs.Description {
 	terms := &fs.attached.Load().terms
-	return vfs.Description{Survives: terms.Survives, ReadOnly: terms.ReadOnly, ExactVersions: true}
+	return vfs.Description{Survives: terms.Survives, ReadOnly: terms.ReadOnly, ExactVersions: true, ACLs: terms.Features.Has(crfsproto.ACLs)}
 }

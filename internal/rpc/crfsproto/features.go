@@ -19,9 +19,11 @@ const (
 	PlusListings
 	// Objects lets a client move data to and from data servers. Only a name server agrees to it.
 	Objects
+	// ACLs says that the server enforces POSIX ACLs, and lets an Attr say that a file has one.
+	ACLs
 
 	// KnownFeatures is all that this version has.
-	KnownFeatures = WriteTimes | KilledWriters | StatusProblem | PlusListings | Objects
+	KnownFeatures = WriteTimes | KilledWriters | StatusProblem | PlusListings | Objects | ACLs
 )
 
 // Has reports whether the set holds a feature.

@@ -25,7 +25,7 @@ type Attr vfs.Attr
 
 func (a *Attr) Code(c *xdr.Codec) {
 	c.Uint64(&a.Ino)
-	c.Uint32(&a.Mode)
+	a.codeMode(c)
 	c.Uint32(&a.Nlink)
 	c.Uint32(&a.UID)
 	c.Uint32(&a.GID)

@@ -153,6 +153,9 @@ func makeEvicted(fs persist.Export, dir vfs.Handle, name string, id drain.ID, en
 		spec.Mode = entry.Mode
 	}
 	made, err := fs.Make(root, dir, name, spec)
+	if made.Attr.HasACL { // from the parent's default, where it is to have those of its copy
+		err = errors.Join(fs.RemoveXattr(root, made.Handle, vfs.AccessACL), fs.RemoveXattr(root, made.Handle, vfs.DefaultACL))
+	}
 	if err != nil || entry.Size == 0 {
 		return made, err
 	}

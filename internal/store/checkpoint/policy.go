@@ -26,16 +26,19 @@ func (p policy) public() vfs.Policy {
 }
 
 // rights is who may use a directory. A checkpoint's cannot change.
-type rights struct{ uid, gid, mode uint32 }
+type rights struct {
+	uid, gid, mode uint32
+	acl            vfs.ACL
+}
 
-func rightsOf(attr vfs.Attr) rights { return rights{attr.UID, attr.GID, attr.Mode} }
+func rightsOf(attr vfs.Attr) rights { return rights{attr.UID, attr.GID, attr.Mode, attr.ACL} }
 
 // governs reports whether the policy applies to a child of its parent.
 func (p policy) governs(parent vfs.Attr, child rights) bool {
 	if len(p.Groups) == 0 {
 		return false
 	}
-	setter, attr := vfs.Cred{UID: p.UID, GID: p.Groups[0], Groups: p.Groups}, vfs.Attr{UID: child.uid, GID: child.gid, Mode: child.mode}
+	setter, attr := vfs.Cred{UID: p.UID, GID: p.Groups[0], Groups: p.Groups}, vfs.Attr{UID: child.uid, GID: child.gid, Mode: child.mode, ACL: child.acl}
 	return p.UID == 0 || p.UID == child.uid || p.UID == parent.UID && attr.Permits(setter, vfs.Read|vfs.Write|vfs.Execute)
 }
 
