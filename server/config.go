@@ -2,6 +2,7 @@ package server
 
 import (
 	"cmp"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -38,6 +39,9 @@ type Config struct {
 	Limits                  Limits
 	Drain                   Drain
 	Cluster                 Cluster
+	// TLS is called for each tls:// connection, from a client or to a data server,
+	// so it can return renewed certificates.
+	TLS func() *tls.Config
 	// Mirror, if set, describes the mirror's status to clients that ask.
 	Mirror func() string
 	Logger *slog.Logger
@@ -61,6 +65,9 @@ type Export struct {
 	// Key, if set, is a secret that clients must prove they hold. Stock NFS
 	// clients cannot, and are refused.
 	Key []byte
+	// RequireTLS refuses TCP and RDMA clients. In a cluster, it also keeps all
+	// traffic with data servers, of every export, on TLS or shared memory.
+	RequireTLS bool
 }
 
 // Limits bounds what clients can make a server hold. A zero field takes the
@@ -128,6 +135,10 @@ func (c Config) Check() error {
 		}
 	}
 	return nil
+}
+
+func (c Config) requiresTLS() bool {
+	return slices.ContainsFunc(c.Exports, func(e Export) bool { return e.RequireTLS })
 }
 
 func (e Export) check() error {

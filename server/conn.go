@@ -62,6 +62,9 @@ func (c *conn) serveCluster(req *oncrpc.Request) error {
 	if c.cluster == nil {
 		return req.Refuse(oncrpc.Refusal{Code: oncrpc.ProgramUnavailable})
 	}
+	if c.server.config.requiresTLS() && !c.peer.Private() {
+		return req.Refuse(oncrpc.Refusal{Code: oncrpc.NeedsTLS})
+	}
 	return c.cluster.Serve(req)
 }
 

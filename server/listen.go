@@ -11,8 +11,8 @@ import (
 // Listener brings a [Server] the clients of one URL.
 type Listener struct{ listener *link.Listener }
 
-// Listen serves every export at tcp://host:port, rdma://host:port or
-// shm:///path/to.sock, in the background. Port 0 picks a free port. Close the
+// Listen serves every export at tcp://host:port, tls://host:port, rdma://host:port
+// or shm:///path/to.sock, in the background. Port 0 picks a free port. Close the
 // listener before the server.
 func (s *Server) Listen(url string) (*Listener, error) {
 	u, err := link.Parse(url)
@@ -25,7 +25,7 @@ func (s *Server) Listen(url string) (*Listener, error) {
 	if chans.Closed(s.stop) {
 		return nil, fmt.Errorf("cannot listen on %s: %w", url, net.ErrClosed)
 	}
-	listener, err := link.Listen(u, s, link.ListenOptions{Logger: s.log})
+	listener, err := link.Listen(u, s, link.ListenOptions{TLS: s.config.TLS, Logger: s.log})
 	if err != nil {
 		return nil, err
 	}

@@ -1,6 +1,7 @@
 package server
 
 import (
+	"errors"
 	"fmt"
 
 	"github.com/crfs/crfs/internal/store/checkpoint"
@@ -17,6 +18,9 @@ import (
 func (s *Server) Reload(config Config) error {
 	if err := config.Check(); err != nil {
 		return err
+	}
+	if s.cluster != nil && config.requiresTLS() != s.config.requiresTLS() {
+		return errors.New("it takes a restart for a cluster to begin or cease to demand TLS")
 	}
 	s.reloading.Lock()
 	defer s.reloading.Unlock()

@@ -29,6 +29,7 @@ import (
 
 	"golang.org/x/time/rate"
 
+	"github.com/crfs/crfs/internal/rpc/link"
 	"github.com/crfs/crfs/internal/rpc/oncrpc"
 	"github.com/crfs/crfs/internal/store/checkpoint"
 	"github.com/crfs/crfs/internal/store/cluster"
@@ -96,7 +97,7 @@ func New(store *persist.Store, config Config) (*Server, error) {
 	s.apply(config)
 	if len(config.Cluster.Key) > 0 {
 		s.cluster, err = cluster.New(store, cluster.Config{Key: config.Cluster.Key, KeepsData: !config.Cluster.NoData, Lease: config.Lease,
-			RebuildAfter: config.Cluster.RebuildAfter, Log: s.log})
+			RebuildAfter: config.Cluster.RebuildAfter, Private: config.requiresTLS(), Dial: link.DialOptions{TLS: config.TLS}, Log: s.log})
 		if err != nil {
 			return nil, fmt.Errorf("set up the cluster: %w", err)
 		}

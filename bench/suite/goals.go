@@ -83,6 +83,7 @@ func (s *suite) goals() (goals []goal) {
 	add(s.figure(crfsTCP, "client's peak memory"), figure{"pool + 64 MiB", client.DefaultPoolBytes>>20 + 64}, -1)
 	over(crfsMirrored, crfsUnmirrored, "large", 0.45)
 	add(s.figure(crfsMirrored, "failover"), figure{"10 s", 10}, -1)
+	over(crfsEncrypted, crfsPlain, "large", 0.6)
 
 	for _, layout := range clusterLayouts {
 		for _, step := range []string{" write", " restart", " drain"} {

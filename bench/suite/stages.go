@@ -31,6 +31,7 @@ var stages = []stage{
 	{"files", func(s *suite) error { return s.onDisk("fsync", "storm") }},
 	{"scale", (*suite).scale},
 	{"mirror", (*suite).mirrored},
+	{"tls", (*suite).encrypted},
 	{"cluster", (*suite).scaleOut},
 	{"drain", (*suite).drainOut},
 	{"copies", (*suite).copies},

@@ -25,6 +25,8 @@ const (
 	crfsAPI        = "crfs Go API, shm, tmpfs"
 	crfsMirrored   = "crfs shm, tmpfs, mirrored"
 	crfsUnmirrored = "crfs shm, tmpfs, unmirrored"
+	crfsEncrypted  = "crfs tls, tmpfs"
+	crfsPlain      = "crfs tcp, tmpfs"
 	unixSocket     = "Unix socket"
 )
 

@@ -35,7 +35,7 @@ Examples:
 			&cli.StringFlag{Name: "config", Usage: "read settings from the TOML `FILE`"},
 			storeFlag(),
 			sizeFlag(),
-			&cli.StringSliceFlag{Name: "listen", DefaultText: "shm:///run/crfs/crfsd.sock for root", Usage: "listen on `URL`: rdma://HOST:PORT, tcp://HOST:PORT or shm:///SOCKET"},
+			&cli.StringSliceFlag{Name: "listen", DefaultText: "shm:///run/crfs/crfsd.sock for root", Usage: "listen on `URL`: rdma://HOST:PORT, tcp://HOST:PORT, tls://HOST:PORT or shm:///SOCKET"},
 			&cli.StringSliceFlag{Name: "allow", Usage: "admit the network `CIDR`"},
 			&cli.BoolFlag{Name: "no-root-squash", Usage: "believe a client on the network that claims to be root"},
 			&cli.BoolFlag{Name: "read-only", Usage: "refuse every change"},
@@ -43,6 +43,10 @@ Examples:
 			&cli.IntFlag{Name: "copies", DefaultText: "1", Usage: "keep `N` copies of a file where no policy says"},
 			&cli.IntFlag{Name: "max-copies", DefaultText: "8", Usage: "let a policy ask for at most `N` copies"},
 			&cli.StringFlag{Name: "key-file", Usage: "admit only crfs clients that hold the key in `FILE`"},
+			&cli.StringFlag{Name: "tls-cert", Usage: "on tls:// connections, show the certificate in the PEM `FILE`"},
+			&cli.StringFlag{Name: "tls-key", Usage: "take that certificate's private key from the PEM `FILE`"},
+			&cli.StringFlag{Name: "tls-ca", Usage: "trust only the authorities in the PEM `FILE`, and demand client certificates from them"},
+			&cli.BoolFlag{Name: "require-tls", Usage: "refuse clients that come by tcp:// or rdma://"},
 			&cli.DurationFlag{Name: "lease", DefaultText: "30s", Usage: "end the session of a client that is silent for this `DURATION`"},
 			&cli.DurationFlag{Name: "grace", DefaultText: "the lease", Usage: "after a restart, give clients this `DURATION` to reclaim their locks"},
 			cmdline.SizeFlag("memory", 0, "use at most `SIZE` of memory, instead of what suits the store and this host"),
@@ -152,6 +156,9 @@ func withFlags(c *cli.Context, config daemon.Config) (_ daemon.Config, err error
 	override(c, "store", &config.Store, c.String)
 	override(c, "size", &config.Size, sizeOf)
 	override(c, "listen", &config.Listen, c.StringSlice)
+	override(c, "tls-cert", &config.TLSCert, c.String)
+	override(c, "tls-key", &config.TLSKey, c.String)
+	override(c, "tls-ca", &config.TLSCA, c.String)
 	override(c, "lease", &config.Lease.Duration, c.Duration)
 	override(c, "grace", &config.Grace.Duration, c.Duration)
 	override(c, "memory", &config.Limits.Memory, sizeOf)
@@ -189,7 +196,7 @@ func override[T any](c *cli.Context, flag string, setting *T, value func(flag st
 // exports returns those of the file, or else the one that the flags describe.
 func exports(c *cli.Context, fromFile []daemon.Export) ([]daemon.Export, error) {
 	if fromFile != nil {
-		for _, flag := range []string{"allow", "no-root-squash", "read-only", "quota", "copies", "max-copies", "key-file"} {
+		for _, flag := range []string{"allow", "no-root-squash", "read-only", "quota", "copies", "max-copies", "key-file", "require-tls"} {
 			if c.IsSet(flag) {
 				return nil, fmt.Errorf("--%s does not say which export it is for; set it in an [[export]] of %s", flag, c.String("config"))
 			}
@@ -198,7 +205,7 @@ func exports(c *cli.Context, fromFile []daemon.Export) ([]daemon.Export, error) 
 	}
 	export := daemon.Export{
 		Allow:    make([]daemon.Network, len(c.StringSlice("allow"))),
-		ReadOnly: c.Bool("read-only"), NoRootSquash: c.Bool("no-root-squash"),
+		ReadOnly: c.Bool("read-only"), NoRootSquash: c.Bool("no-root-squash"), RequireTLS: c.Bool("require-tls"),
 		Quota: cmdline.Size(c, "quota"), KeyFile: c.String("key-file"), Copies: c.Int("copies"), MaxCopies: c.Int("max-copies"),
 	}
 	var err error

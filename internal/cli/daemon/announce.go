@@ -3,7 +3,6 @@ package daemon
 import (
 	"context"
 	"errors"
-	"fmt"
 	"net/netip"
 	"slices"
 	"strings"
@@ -33,12 +32,18 @@ func (d *Daemon) MountCommands() (commands []string) {
 	for _, export := range d.config.Exports {
 		for _, url := range urls {
 			url.Export = strings.Trim(export.Name, "/")
-			if export.KeyFile != "" {
-				commands = append(commands, fmt.Sprintf("crfs mount --server %s --key-file %s %s", nfs3.ShellWord(url.String()), nfs3.ShellWord(export.KeyFile), exampleMountPoint))
+			if export.RequireTLS && !url.Private() {
 				continue
 			}
-			commands = append(commands, fmt.Sprintf("crfs mount --server %s %s", nfs3.ShellWord(url.String()), exampleMountPoint))
-			if url.Scheme != link.SHM && tcp >= 0 {
+			command := "crfs mount --server " + nfs3.ShellWord(url.String())
+			if url.Scheme == link.TLS {
+				command += d.config.tlsMountFlags()
+			}
+			if export.KeyFile != "" {
+				command += " --key-file " + nfs3.ShellWord(export.KeyFile)
+			}
+			commands = append(commands, command+" "+exampleMountPoint)
+			if !url.Private() && export.KeyFile == "" && tcp >= 0 {
 				target := nfs3.Target{RDMA: url.Scheme == link.RDMA, Host: url.Host, Port: url.Port, MountPort: urls[tcp].Port, Export: url.Export}
 				if urls[tcp].Host != url.Host {
 					target.MountHost = urls[tcp].Host
@@ -61,7 +66,7 @@ func (d *Daemon) asClientsSeeIt(url link.URL) link.URL {
 		return url
 	}
 	url.Host = "localhost"
-	if url.Scheme == link.RDMA || slices.ContainsFunc(d.config.Exports, func(e Export) bool { return len(e.Allow) > 0 }) {
+	if url.Scheme != link.TCP || slices.ContainsFunc(d.config.Exports, func(e Export) bool { return len(e.Allow) > 0 }) {
 		url.Host = hostName()
 	}
 	return url

@@ -39,6 +39,10 @@ type Config struct {
 	Drain                   Drain    `toml:"drain" json:"drain"`
 	Exports                 []Export `toml:"export" json:"exports"`
 
+	TLSCert string `toml:"tls_cert" json:"tls_cert"`
+	TLSKey  string `toml:"tls_key" json:"tls_key"`
+	TLSCA   string `toml:"tls_ca" json:"tls_ca"`
+
 	// Mirror is the URL of the other server of a pair, and Etcd what decides
 	// which of the two is the primary.
 	Mirror          string   `toml:"mirror" json:"mirror"`
@@ -68,6 +72,7 @@ type Export struct {
 	Copies       int        `toml:"copies" json:"copies"`
 	MaxCopies    int        `toml:"max_copies" json:"max_copies"`
 	KeyFile      string     `toml:"key_file" json:"key_file"`
+	RequireTLS   bool       `toml:"require_tls" json:"require_tls"`
 
 	// UserQuota and GroupQuota are the defaults. Users and Groups depart from them, by name or number.
 	UserQuota  Quota            `toml:"user_quota" json:"user_quota"`
@@ -139,7 +144,7 @@ func (c Config) Check() error {
 	case min(c.ScrubEvery.Duration, c.Handover.Duration) < 0:
 		return errors.New("a duration cannot be negative")
 	}
-	if err := cmp.Or(listenErr, c.Limits.checkMemory(), c.checkMember(), pairErr, err); err != nil {
+	if err := cmp.Or(listenErr, c.Limits.checkMemory(), c.checkMember(), pairErr, c.checkTLS(), err); err != nil {
 		return err
 	}
 	return stackConfig.Server.Check()
@@ -197,7 +202,7 @@ func (c Config) stackConfig(log *slog.Logger) (stack.Config, error) {
 			return stack.Config{}, fmt.Errorf("%s holds the cluster key, which mounts must not have; give the export a key of its own", e.KeyFile)
 		}
 		export := server.Export{
-			Name: strings.Trim(e.Name, "/"), ReadOnly: e.ReadOnly, NoRootSquash: e.NoRootSquash, Key: key,
+			Name: strings.Trim(e.Name, "/"), ReadOnly: e.ReadOnly, NoRootSquash: e.NoRootSquash, Key: key, RequireTLS: e.RequireTLS,
 			QuotaBytes: int64(e.Quota), Copies: e.Copies, MaxCopies: e.MaxCopies,
 		}
 		if export.Quotas, err = e.quotas(); err != nil {

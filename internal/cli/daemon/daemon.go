@@ -4,6 +4,7 @@ package daemon
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -34,6 +35,8 @@ type Daemon struct {
 	source    func() (Config, error)
 	reloading sync.Mutex // guards settings, and is held while a store opens with them
 	settings  settings
+	// certificates are those of settings, for connections, which must not wait for the lock.
+	certificates atomic.Pointer[tls.Config]
 
 	began    time.Time
 	started  chan struct{}
@@ -89,9 +92,10 @@ func (d *Daemon) serve(ctx context.Context) error {
 	if d.settings, d.config.Limits, err = d.settle(d.config); err != nil {
 		return err
 	}
+	d.certificates.Store(d.settings.tls)
 	limitHeap(d.config.Limits)
 	limits := oncrpc.Limits{Connections: d.config.Limits.Connections, StagingBytes: int(d.config.Limits.Buffers)}
-	if err := d.stack.Listen(urls, limits, d.log); err != nil {
+	if err := d.stack.Listen(urls, limits, d.certificates.Load, d.log); err != nil {
 		return err
 	}
 	if d.config.Mirror != "" {

@@ -174,7 +174,7 @@ func spelling(key string, t reflect.Type) string {
 
 // paths returns the settings that name a file.
 func (c *Config) paths() []*string {
-	paths := []*string{&c.Store, &c.Drain.Location, &c.ClusterKeyFile}
+	paths := []*string{&c.Store, &c.Drain.Location, &c.ClusterKeyFile, &c.TLSCert, &c.TLSKey, &c.TLSCA}
 	for i := range c.Exports {
 		paths = append(paths, &c.Exports[i].KeyFile)
 	}

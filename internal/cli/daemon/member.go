@@ -25,7 +25,7 @@ func (c Config) checkMember() error {
 		return nil
 	}
 	hasRules := func(e Export) bool {
-		return e.Name != "" || len(e.Allow) > 0 || e.ReadOnly || e.NoRootSquash || e.hasQuota() || e.KeyFile != "" || e.Copies+e.MaxCopies != 0
+		return e.Name != "" || len(e.Allow) > 0 || e.ReadOnly || e.NoRootSquash || e.hasQuota() || e.KeyFile != "" || e.RequireTLS || e.Copies+e.MaxCopies != 0
 	}
 	switch {
 	case c.ClusterKeyFile == "":
@@ -69,6 +69,7 @@ func (c Config) checkMemberURLs() error {
 func (d *Daemon) serveData(ctx context.Context, config stack.Config) error {
 	return d.stack.ServeData(ctx, config, dataserver.Config{
 		Key: config.Server.Cluster.Key, Join: d.config.Join, Advertise: d.advertised(), Domain: d.domain(),
+		Dial:      link.DialOptions{TLS: d.certificates.Load},
 		Ephemeral: d.config.Ephemeral, AcceptOlder: d.config.AcceptOlderNameServer, Waiting: func(why error) { d.unjoined.Store(&why) },
 	})
 }

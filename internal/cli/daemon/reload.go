@@ -2,6 +2,7 @@ package daemon
 
 import (
 	"bytes"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"reflect"
@@ -26,6 +27,7 @@ type Reloaded struct {
 type settings struct {
 	asked Config       // with zero for a default
 	stack stack.Config // with the keys that its files held
+	tls   *tls.Config
 }
 
 // settle reads the key files of c, and gives it the limits on memory that suit this server.
@@ -43,13 +45,16 @@ func (d *Daemon) settle(c Config) (settings, Limits, error) {
 	}
 	settled.Limits = settled.settledLimits(d.stack.Device.Info(), hostBytes)
 	config, err := settled.stackConfig(d.log)
-	return settings{c, config}, settled.Limits, err
+	config.Server.TLS = d.certificates.Load
+	certificates, tlsErr := c.tlsFiles().Load()
+	return settings{c, config, certificates}, settled.Limits, errors.Join(err, tlsErr)
 }
 
 // withLive returns c with those settings of next that a running server can take.
 func (c Config) withLive(next Config) Config {
 	next.Limits.Buffers = c.Limits.Buffers
 	c.Exports, c.Limits, c.Drain.Rate = next.Exports, next.Limits, next.Drain.Rate
+	c.TLSCert, c.TLSKey, c.TLSCA = next.TLSCert, next.TLSKey, next.TLSCA
 	return c
 }
 
@@ -97,6 +102,7 @@ func (d *Daemon) reload() (Reloaded, error) {
 	}
 	limitHeap(limits)
 	d.settings = next
+	d.certificates.Store(next.tls)
 	return Reloaded{Applied: last.differences(next), NeedRestart: needRestart}, nil
 }
 
@@ -105,6 +111,11 @@ func (s settings) differences(next settings) []string {
 	before, after := a.Exports, b.Exports
 	a.Exports, b.Exports = nil, nil
 	changes := differences("", reflect.ValueOf(a), reflect.ValueOf(b))
+	for _, key := range renewed(s.tls, next.tls) {
+		if !slices.Contains(changes, key) {
+			changes = append(changes, key)
+		}
+	}
 	find := func(in settings, name string) int {
 		return slices.IndexFunc(in.stack.Server.Exports, func(e server.Export) bool { return e.Name == name })
 	}

@@ -62,7 +62,7 @@ func (d *Daemon) newReplica() (*replica, error) {
 	if err != nil {
 		return nil, err
 	}
-	config.Logger = d.log
+	config.Logger, config.TLS, config.Key = d.log, d.certificates.Load, d.settings.stack.Server.Cluster.Key
 	node, err := failover.New(d.stack.Device, replicaStore{d}, config)
 	if err != nil {
 		return nil, err

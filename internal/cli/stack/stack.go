@@ -51,7 +51,7 @@ func StartPrivate(path string, wanted size.Bytes, url string, log *slog.Logger) 
 	if err != nil {
 		return nil, err
 	}
-	if err = s.Listen([]link.URL{parsed}, oncrpc.Limits{}, log); err == nil {
+	if err = s.Listen([]link.URL{parsed}, oncrpc.Limits{}, nil, log); err == nil {
 		// A process that is stopped and continued must not find its session gone.
 		const forever = 30 * 24 * time.Hour
 		err = s.ServeUnmirrored(Config{Server: server.Config{Lease: forever, Logger: log}, private: true})
@@ -63,12 +63,12 @@ func StartPrivate(path string, wanted size.Bytes, url string, log *slog.Logger) 
 }
 
 // Listen opens the listeners. Their connections wait until there is a service.
-func (s *Stack) Listen(urls []link.URL, limits oncrpc.Limits, log *slog.Logger) (err error) {
+func (s *Stack) Listen(urls []link.URL, limits oncrpc.Limits, certificates oncrpc.TLS, log *slog.Logger) (err error) {
 	if s.resources, err = oncrpc.NewResources(limits); err != nil {
 		return err
 	}
 	for _, url := range urls {
-		listener, err := link.Listen(url, s.gate, link.ListenOptions{Resources: s.resources, Logger: log})
+		listener, err := link.Listen(url, s.gate, link.ListenOptions{Resources: s.resources, TLS: certificates, Logger: log})
 		if err != nil {
 			return err
 		}

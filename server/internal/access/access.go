@@ -25,6 +25,7 @@ type Rules struct {
 	Quotas            persist.Quotas
 	Copies, MaxCopies int
 	Key               []byte
+	RequireTLS        bool
 }
 
 // Admits reports whether the export is open to the peer's host.
@@ -39,15 +40,18 @@ func (e *Export) Admits(peer oncrpc.Peer) bool {
 	return slices.ContainsFunc(e.Rules().Allow, func(network netip.Prefix) bool { return network.Contains(host) })
 }
 
-// CheckHost refuses a peer whose host the export does not admit.
+// CheckHost refuses a peer whose host the export does not admit, or that needs TLS.
 func (e *Export) CheckHost(peer oncrpc.Peer) error {
 	if e.withdrawn.Load() {
 		return noSuchExport(e.Name)
 	}
-	if e.Admits(peer) {
-		return nil
+	if !e.Admits(peer) {
+		return vfs.Errorf(syscall.EACCES, "the server does not admit %s; add its network to crfsd's --allow, or to the export's", peer.Addr.Addr().Unmap())
 	}
-	return vfs.Errorf(syscall.EACCES, "the server does not admit %s; add its network to crfsd's --allow, or to the export's", peer.Addr.Addr().Unmap())
+	if e.Rules().RequireTLS && !peer.Private() {
+		return vfs.Errorf(syscall.EACCES, "export %q demands TLS; mount it with crfs, at a tls:// URL", e.Name)
+	}
+	return nil
 }
 
 // NFSCaller applies every access rule but ReadOnly to a call from a stock
