@@ -217,6 +217,17 @@ func TestAMountThatCameByTLSIsRelayedPastAPlainDataServer(t *testing.T) {
 	}
 }
 
+func TestAServerWithATLSMirrorRefusesAPlainOne(t *testing.T) {
+	t.Parallel()
+	strict, lax := loopbackURLs(t, "tcp", "tls"), loopbackURLs(t, "tcp", "tls")
+	files := issueLoopback(t, newCA(t))
+	serve := func(listen []string, mirror string) pairServer {
+		return pairServer{Server: rig.Serve(t, rig.ServerOptions{Lone: "it never serves", Size: "64M", Listen: listen, Args: withTLS(files, "--mirror", mirror)})}
+	}
+	serve(strict, lax[1])
+	serve(lax, strict[0]).awaitLog(t, "the server demands TLS")
+}
+
 func TestCertificatesAreRenewedWithoutARestart(t *testing.T) {
 	t.Parallel()
 	dir := testenv.Dir(t)
