@@ -1,6 +1,6 @@
 VERSION ?= $(shell git describe --tags --match 'v*' --dirty 2>/dev/null || echo v0.1.0+$$(git rev-parse --short HEAD 2>/dev/null || echo source))
 MOUNTPOINT ?= $(HOME)/crfs
-LDFLAGS = -X github.com/crfs/crfs/internal/cli/cmdline.version=$(VERSION)
+LDFLAGS = -X github.com/crfs/crfs/internal/sys/release.name=$(VERSION)
 # The race detector needs a C compiler.
 RACE = $(if $(filter 1,$(shell go env CGO_ENABLED)),-race)
 # Go's build cache would not notice RDMA headers that are installed later.

@@ -49,6 +49,7 @@ func (c *Client) OpenFile(name string, flag int, perm fs.FileMode) (*File, error
 	if err != nil {
 		return nil, pathError("open", name, err)
 	}
+	file.NameBy(func() string { return name })
 	return &File{client: c, file: file, name: name, flag: flag}, nil
 }
 

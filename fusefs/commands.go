@@ -8,7 +8,6 @@ import (
 	"syscall"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
-	"golang.org/x/sys/unix"
 
 	"github.com/crfs/crfs/internal/mount/engine"
 	"github.com/crfs/crfs/internal/vfs"
@@ -43,15 +42,8 @@ func (fs *filesystem) origin(in *fuse.InHeader) vfs.Origin {
 // PathOf returns where a file was last found, without asking the source, or
 // else its inode number. It is for the crfs program alone.
 func (s *Server) PathOf(file engine.WaitingFile) string {
-	t := s.fs.nodes
-	t.mu.RLock()
-	defer t.mu.RUnlock()
-	// What is remembered of renamed directories can form a loop.
-	for n, below := t.byHandle[file.Handle], ""; n != nil && len(below) < unix.PathMax; n = t.byID[n.parent] {
-		if n.id == fuse.FUSE_ROOT_ID {
-			return path.Join(s.mountpoint, below)
-		}
-		below = n.name + "/" + below
+	if below, found := s.fs.nodes.pathOf(file.Handle); found {
+		return path.Join(s.mountpoint, below)
 	}
 	return fmt.Sprint("inode ", file.Ino)
 }

@@ -2,11 +2,13 @@ package fusefs
 
 import (
 	"container/list"
+	"path"
 	"slices"
 	"sync"
 	"sync/atomic"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sys/unix"
 
 	"github.com/crfs/crfs/internal/vfs"
 )
@@ -85,6 +87,28 @@ func (t *nodeTable) nameOf(n *node) string {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
 	return n.name
+}
+
+// pathOf returns where beneath the mount point a file was last found.
+func (t *nodeTable) pathOf(h vfs.Handle) (below string, found bool) {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	// What is remembered of renamed directories can form a loop.
+	for n := t.byHandle[h]; n != nil && len(below) < unix.PathMax; n = t.byID[n.parent] {
+		if n.id == fuse.FUSE_ROOT_ID {
+			return path.Clean(below), true
+		}
+		below = n.name + "/" + below
+	}
+	return "", false
+}
+
+// describe names a node in the log: by its path, or else by its last name.
+func (t *nodeTable) describe(n *node) string {
+	if below, found := t.pathOf(n.handle); found {
+		return below
+	}
+	return ".../" + t.nameOf(n)
 }
 
 func (t *nodeTable) count() int {

@@ -92,7 +92,9 @@ func accessOf(flags uint32) vfs.Access {
 
 // registerOpen gives an open its file handle. Unless the file is new, the caller shares node.cached.changing.
 func (fs *filesystem) registerOpen(o *open, opener fuse.Caller, out *fuse.OpenOut) {
-	if o.node.addOpen(o); o.keepsRingsAway() {
+	n := o.node
+	o.file.NameBy(func() string { return fs.nodes.describe(n) })
+	if n.addOpen(o); o.keepsRingsAway() {
 		fs.keepRingsAway(o.node)
 	}
 	// A reader seldom waits for pages, so its thread will do.
@@ -291,7 +293,7 @@ func (fs *filesystem) close(o *open) {
 	o.releaseMappers()
 	flushErr := o.flush() // a mapping may have been written since close(2)
 	if err := cmp.Or(flushErr, o.file.Close()); err != nil {
-		fs.logger.Warn("a file was closed with an error", "inode", o.node.lastAttr().Ino, "error", err)
+		fs.logger.Warn("a file was closed with an error", "path", fs.nodes.describe(o.node), "error", err)
 	}
 	if o.cached && !fs.writeback {
 		o.node.cachedReaders.Add(-1)

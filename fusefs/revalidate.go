@@ -113,7 +113,7 @@ func (fs *filesystem) revalidateLocked(o *open) error {
 		return err
 	}
 	if n.mappedWrites.Load() && o.file.WrittenElsewhere(attr) {
-		fs.logger.Warn("another node writes a file that is mapped for writing here; mappings are not coherent between nodes", "name", fs.nodes.nameOf(n))
+		fs.logger.Warn("another node writes a file that is mapped for writing here; mappings are not coherent between nodes", "path", fs.nodes.describe(n))
 	}
 	return fs.revalidate(n, attr, asked, nil)
 }
@@ -142,6 +142,6 @@ func (fs *filesystem) readAt(n *node, into []byte, offset int64) bool {
 			return got == len(into) // else it has shrunk again
 		}
 	}
-	fs.logger.Warn("cannot tell the kernel a file's size", "inode", n.lastAttr().Ino, "error", err)
+	fs.logger.Warn("cannot tell the kernel a file's size", "path", fs.nodes.describe(n), "error", err)
 	return false
 }

@@ -99,7 +99,7 @@ func (fs *filesystem) tellGrowthLocked(n *node) {
 	if end > n.cached.size.Load() {
 		r.mu.Unlock()
 		if err := fs.growKernelSize(n, end, last); err != nil {
-			fs.logger.Warn("cannot tell the kernel a file's size", "inode", n.lastAttr().Ino, "error", err)
+			fs.logger.Warn("cannot tell the kernel a file's size", "path", fs.nodes.describe(n), "error", err)
 		}
 		n.cached.grow(end)
 		r.mu.Lock()

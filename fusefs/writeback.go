@@ -91,7 +91,7 @@ func (fs *filesystem) upToDate(n *node, in *fuse.InHeader, name string, entry *v
 	}
 	if err := fs.restoreForLookup(n); err != nil {
 		// An open tries again, and fails if it cannot.
-		fs.logger.Warn("cannot tell the kernel a file's size", "inode", entry.Attr.Ino, "error", err)
+		fs.logger.Warn("cannot tell the kernel a file's size", "path", fs.nodes.describe(n), "error", err)
 	}
 	return n
 }

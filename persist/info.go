@@ -97,6 +97,14 @@ func (s *Store) Stats() Stats {
 	return stats
 }
 
+// Capacity returns the bytes of file data that the store holds when empty, and that
+// still fit. On a name server it counts the servers that take data.
+func (s *Store) Capacity() (totalBytes, freeBytes int64) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.capacity()
+}
+
 // WrittenBytes is that counter of Stats, alone.
 func (s *Store) WrittenBytes() uint64 {
 	s.mu.Lock()

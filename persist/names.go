@@ -256,6 +256,7 @@ func (e Export) Rmdir(who vfs.Cred, dir vfs.Handle, name string) error {
 }
 
 func (e Export) remove(who vfs.Cred, dir vfs.Handle, name string, asDir bool, ifDots error) error {
+	var checkpoint string
 	_, err := e.store.mutate(e.request, 0, func(t *txn) (*inode, error) {
 		parent, child, err := e.lookup(who, dir, name, ifDots)
 		switch {
@@ -267,12 +268,16 @@ func (e Export) remove(who vfs.Cred, dir vfs.Handle, name string, asDir bool, if
 		if err := cmp.Or(mayRemove(who, parent, child), checkRemove(child, asDir)); err != nil {
 			return nil, err
 		}
+		checkpoint = t.checkpointLostWith(parent, child)
 		t.withdraw(parent)
 		t.emit(&op{kind: opUnlink, ino: parent.ino, name: name})
 		t.setAttrs(parent, t.modified(parent))
 		t.lostName(child)
 		return nil, nil
 	})
+	if err == nil {
+		e.auditRemoval(who, checkpoint)
+	}
 	return err
 }
 

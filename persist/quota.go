@@ -112,8 +112,12 @@ func (e *export) quotaLeft(owner vfs.Owner) int64 {
 // quotaError says whose quota a change would pass.
 type quotaError struct {
 	owner vfs.Owner
-	files bool // rather than bytes
+	files bool   // rather than bytes
+	path  string // of the file, or of the directory of a new one
 }
+
+// RefusedPath is for the server's log.
+func (e *quotaError) RefusedPath() string { return e.path }
 
 func (e *quotaError) Unwrap() error { return syscall.EDQUOT }
 
@@ -130,9 +134,9 @@ func (n *inode) mayCharge(owner vfs.Owner, more Amount) error {
 	e := n.export
 	switch limit := e.limit(owner); {
 	case limit.Files > 0 && more.Files > max(0, limit.Files-e.account(owner).Used.Files):
-		return &noRoomError{refusal: &quotaError{owner: owner, files: true}}
+		return &noRoomError{refusal: &quotaError{owner: owner, files: true, path: n.where()}}
 	case limit.Bytes > 0 && more.Bytes > e.quotaLeft(owner)/int64(n.wanted().Copies):
-		return &noRoomError{refusal: &quotaError{owner: owner}}
+		return &noRoomError{refusal: &quotaError{owner: owner, path: n.where()}}
 	}
 	return nil
 }

@@ -206,7 +206,7 @@ func (f File) read(into []byte, offset int64, sum *uint32) (int, error) {
 		}
 	}
 	if err != nil {
-		return 0, fmt.Errorf("read inode %d: %w", f.open.inode.ino, err)
+		return 0, fmt.Errorf("read %q: %w", f.view.Where(f.handle()), err)
 	}
 	if sum != nil {
 		*sum = sumOfRead(pieces, into, offset)

@@ -83,6 +83,9 @@ func (call *crfsCall) publishObject(args *crfsproto.PublishObject) (xdr.Message,
 		}
 		return err
 	})
+	if err == nil {
+		call.countWrite(args.Runs)
+	}
 	return attrResults(attr, err)
 }
 
@@ -95,6 +98,9 @@ func (call *crfsCall) mapRange(args *crfsproto.MapRange) (xdr.Message, error) {
 		return nil, err
 	}
 	mapped, err := call.server.cluster.Map(file, args.Offset, args.Length, args.Near)
+	if err == nil {
+		call.countMapped(mapped)
+	}
 	return &mapped, err
 }
 

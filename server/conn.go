@@ -9,6 +9,7 @@ import (
 	"github.com/crfs/crfs/internal/rpc/oncrpc"
 	"github.com/crfs/crfs/internal/store/cluster"
 	"github.com/crfs/crfs/internal/store/datapath"
+	"github.com/crfs/crfs/server/internal/access"
 )
 
 // conn is one connection, which may carry calls to every program.
@@ -21,6 +22,11 @@ type conn struct {
 	session   atomic.Pointer[session]   // after ATTACH
 	features  atomic.Uint64             // crfsproto.Features, as agreed in ATTACH
 	trusted   atomic.Bool               // a data server, which no export need admit
+
+	since     time.Time
+	identity  atomic.Pointer[identity] // never nil
+	speaksNFS atomic.Bool
+	nfsMeter  access.Meter
 
 	data    *datapath.Conn
 	cluster *cluster.Conn // nil on a lone server
@@ -55,7 +61,11 @@ var programs = []program{
 	{nfs3.MountProgram, nfs3.Version, nil, (*conn).serveMount},
 }
 
-func (c *conn) serveNFS(req *oncrpc.Request) error   { return c.server.nfs.Serve(&c.peer, req) }
+func (c *conn) serveNFS(req *oncrpc.Request) error {
+	c.speaksNFS.Store(true)
+	return c.server.nfs.Serve(&c.peer, &c.nfsMeter, req)
+}
+
 func (c *conn) serveMount(req *oncrpc.Request) error { return c.server.nfs.ServeMount(&c.peer, req) }
 
 func (c *conn) serveCluster(req *oncrpc.Request) error {

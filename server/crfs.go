@@ -93,9 +93,10 @@ type crfsCall struct {
 	conn     *conn
 	req      *oncrpc.Request
 	header   crfsproto.Header
-	session  *session // nil while the procedure greets
-	who      vfs.Cred // after the export's rules
-	sequence uint64   // as the store knows it
+	session  *session         // nil while the procedure greets
+	who      vfs.Cred         // after the export's rules
+	sequence uint64           // as the store knows it
+	openID   crfsproto.OpenID // that it acts on, or 0
 }
 
 func (c *conn) serveCRFS(req *oncrpc.Request) error {
@@ -143,7 +144,11 @@ func (call *crfsCall) run(proc crfsProcedure) (results xdr.Message, err error) {
 	if call.who, err = se.export.Caller(call.conn.peer.Process, call.header.Who); err != nil {
 		return nil, err
 	}
-	return proc.run(call, args)
+	call.who.Host = call.conn.identity.Load().label
+	if results, err = proc.run(call, args); err != nil {
+		se.export.AuditRefusal(call.server.log, se.writers.actor(call.who, call.openID), err)
+	}
+	return results, err
 }
 
 // check refuses a call that its session may not make now.
@@ -184,6 +189,7 @@ func (call *crfsCall) fs() persist.Export { return call.session.export.FS.In(cal
 
 // file returns one of the session's opens, on behalf of this call.
 func (call *crfsCall) file(id crfsproto.OpenID) (persist.File, error) {
+	call.openID = id
 	file, err := call.server.store.File(call.session.id, uint64(id))
 	if err != nil {
 		return file, err

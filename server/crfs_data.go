@@ -10,7 +10,13 @@ import (
 )
 
 // FileToRead implements datapath.Files.
-func (call *crfsCall) FileToRead(r *crfsproto.Range) (persist.File, error) { return call.file(r.ID) }
+func (call *crfsCall) FileToRead(r *crfsproto.Range) (persist.File, error) {
+	file, err := call.file(r.ID)
+	if err == nil {
+		call.countRead(file, r.Offset, r.Length)
+	}
+	return file, err
+}
 
 // FileToWrite implements datapath.Files.
 func (call *crfsCall) FileToWrite(args *crfsproto.Write) (persist.File, error) {
@@ -32,7 +38,8 @@ func (call *crfsCall) fileWrittenAt(id crfsproto.OpenID, time vfs.Time) (persist
 }
 
 // Outcome implements datapath.Files.
-func (*crfsCall) Outcome(_ *crfsproto.Write, attr vfs.Attr) xdr.Message {
+func (call *crfsCall) Outcome(args *crfsproto.Write, attr vfs.Attr) xdr.Message {
+	call.countWrite(args.Runs)
 	return (*crfsproto.Attr)(&attr)
 }
 

@@ -58,6 +58,7 @@ func (call *crfsCall) attach(args *crfsproto.Attach) (xdr.Message, error) {
 	if len(key) > 0 && !g.prove(key, crfsproto.ClientRole).Equal(args.Proof) {
 		return nil, call.recordRefusal(vfs.Errorf(syscall.EACCES, "the key is not that of export %q; copy the server's key file to this host", g.export.Name))
 	}
+	c.identify(args.Client)
 	se, err := call.sessionFor(g.export, args.Resume)
 	if err == nil {
 		err = se.bind(c)
@@ -69,6 +70,9 @@ func (call *crfsCall) attach(args *crfsproto.Attach) (xdr.Message, error) {
 	if err := g.export.CheckHost(c.peer); err != nil {
 		c.session.Store(nil)
 		return nil, call.recordRefusal(err)
+	}
+	if args.Resume.Session == 0 {
+		s.log.Info("a client mounted", append(se.logAttrs(), "version", args.Client.Version)...)
 	}
 	flushes, preferred := c.data.Placement()
 	features := args.Offered & crfsproto.KnownFeatures
@@ -139,6 +143,7 @@ func (call *crfsCall) detach(*xdr.Void) (xdr.Message, error) {
 		return nil, vfs.ErrSessionLost
 	}
 	call.conn.data.ReleaseAll()
+	call.server.log.Info("a client unmounted", call.session.logAttrs()...)
 	return nil, call.server.endSession(call.session)
 }
 

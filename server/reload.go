@@ -38,7 +38,7 @@ func (s *Server) Reload(config Config) error {
 	for _, se := range s.sessions.all() {
 		if c := se.conn.Load(); c != nil && s.isConnected(c) {
 			if why := se.export.CheckHost(c.peer); why != nil {
-				s.log.Warn("disconnected a client that is no longer admitted", "export", se.export.Name, "client", c.peer.String(), "why", why)
+				s.log.Warn("disconnected a client that is no longer admitted", append(se.logAttrs(), "why", why)...)
 				c.peer.Disconnect()
 			}
 		}

@@ -29,6 +29,7 @@ import (
 
 	"golang.org/x/time/rate"
 
+	"github.com/crfs/crfs/internal/rpc/crfsproto"
 	"github.com/crfs/crfs/internal/rpc/link"
 	"github.com/crfs/crfs/internal/rpc/oncrpc"
 	"github.com/crfs/crfs/internal/store/checkpoint"
@@ -141,7 +142,8 @@ func (s *Server) Health() error {
 
 // Admit takes a connection from a listener.
 func (s *Server) Admit(peer oncrpc.Peer) (oncrpc.Handler, error) {
-	c := &conn{server: s, peer: peer, data: s.data.Conn(peer)}
+	c := &conn{server: s, peer: peer, data: s.data.Conn(peer), since: time.Now()}
+	c.identify(crfsproto.Identity{})
 	c.cluster = s.cluster.Conn(c.data, c.trust)
 	if !slices.ContainsFunc(s.exports.All(), func(e *access.Export) bool { return e.Admits(peer) }) {
 		s.counters.refusals.Add(1)

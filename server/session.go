@@ -33,7 +33,12 @@ type session struct {
 	reclaiming atomic.Bool  // restored from the store, and its client has not finished RECLAIM
 	silence    atomic.Int64 // a time.Duration, as watchSessions counts it
 	working    atomic.Int32 // calls that wait on the server, not on their client
+
+	meter   access.Meter
+	writers writerTable
 }
+
+func (se *session) meters() access.Meters { return access.Meters{&se.meter, &se.export.Meter} }
 
 // waitsOnServer reports whether any of the client's calls is running, or is
 // waiting for the memory to run.
@@ -210,12 +215,11 @@ func (s *Server) expire(se *session, why string) {
 		return
 	}
 	s.counters.sessionsExpired.Add(1)
-	log := s.log.With("export", se.export.Name)
+	log := s.log.With(se.logAttrs()...)
 	if c := se.conn.Load(); c != nil {
-		log = log.With("client", c.peer.String())
 		c.peer.Disconnect()
 	}
-	log.Warn("a session expired", "session", uint64(se.id), "why", why)
+	log.Warn("a session expired", "why", why)
 	s.background.Go(func() {
 		if err := s.endSession(se); err != nil {
 			log.Error("cannot record the end of a session", "error", err)

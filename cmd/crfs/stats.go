@@ -18,10 +18,7 @@ import (
 	"github.com/crfs/crfs/internal/cli/size"
 )
 
-const (
-	statsTimeout = 10 * time.Second
-	clearScreen  = "\x1b[H\x1b[2J"
-)
+const statsTimeout = 10 * time.Second
 
 // statsReport is a mount's counters, and how fast each has just grown.
 type statsReport struct {
@@ -70,7 +67,7 @@ func runStats(c *cli.Context) error {
 		report := statsReport{now, rates(before, now)}
 		text := report.table()
 		if watch && onScreen {
-			text = clearScreen + text
+			text = cmdline.ClearScreen + text
 		}
 		err = cmdline.Print(c, report, text)
 		if before = now; !watch {

@@ -17,7 +17,7 @@ type comparison struct {
 // checkServed is "check" for a store that is in use. If that is not by a name
 // server, it returns inUse.
 func checkServed(c *cli.Context, path string, inUse error) error {
-	status, err := daemon.StatusOf(c.Context, path)
+	status, err := daemon.StatusOf(c.Context, path, daemon.StatusCall{})
 	if err != nil || status.Role == daemon.LoneServer {
 		return inUse
 	}

@@ -48,7 +48,7 @@ func runRetire(c *cli.Context) error {
 	if err != nil {
 		return err
 	}
-	status, err := daemon.StatusOf(c.Context, path)
+	status, err := daemon.StatusOf(c.Context, path, daemon.StatusCall{})
 	if err == nil {
 		err = status.CheckNameServer()
 	}
@@ -116,7 +116,7 @@ func awaitRetired(ctx context.Context, c *cli.Context, path string, server clust
 	defer cmdline.Progress("")
 	startBytes, told := server.StoredBytes, ""
 	for {
-		status, err := daemon.StatusOf(ctx, path)
+		status, err := daemon.StatusOf(ctx, path, daemon.StatusCall{})
 		if err == nil {
 			err = status.CheckNameServer()
 		}

@@ -1,39 +1,80 @@
 package main
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
+	"os"
 	"strings"
+	"time"
 
 	"github.com/urfave/cli/v2"
+	"golang.org/x/term"
 
 	"github.com/crfs/crfs/internal/cli/cmdline"
 	"github.com/crfs/crfs/internal/cli/daemon"
 	"github.com/crfs/crfs/internal/cli/size"
 	"github.com/crfs/crfs/internal/store/cluster"
+	"github.com/crfs/crfs/internal/vfs"
 )
+
+const watchInterval = 2 * time.Second
 
 func statusCommand() *cli.Command {
 	return &cli.Command{
 		Name:  "status",
-		Usage: "show a running server and its data servers, with their state, space and rates",
-		Description: `Run it on the server's host, as root or the server's user.
-Exits with 3 if no server runs.
+		Usage: "show a running server: its data servers, who has filled it, its clients and its drain",
+		Description: `Run it on the server's host, as root or the server's user. On a terminal it is
+live. Exits with 3 if no server runs.
+
+Ending a session frees its locks, and leaves the files that it was writing torn.
+A mount that is still alive then starts a new session.
 
 Examples:
   crfsd status --store /nvme/ckpt.store
-  crfsd status --config /etc/crfs/crfsd.toml --json`,
-		Flags: []cli.Flag{storeFlag(), configFlag(), cmdline.JSONFlag()},
-		Action: func(c *cli.Context) error {
-			path, err := storePath(c)
-			if err != nil {
-				return err
-			}
-			status, err := daemon.StatusOf(c.Context, path)
-			if err != nil {
-				return err
-			}
-			return cmdline.Print(c, status, summary(status)+"\n"+serverTable(status.Servers))
+  crfsd status --config /etc/crfs/crfsd.toml --json | jq '.exports[].users[0]'
+  crfsd status --store /nvme/ckpt.store --end-session 5f0c2a9e41d7b863`,
+		Flags: []cli.Flag{
+			storeFlag(), configFlag(), cmdline.JSONFlag(),
+			&cli.BoolFlag{Name: "all", Usage: "show every row of each table, not just the first ten"},
+			&cli.BoolFlag{Name: "watch", DefaultText: "for a table on a terminal", Usage: "report again after each interval"},
+			&cli.DurationFlag{Name: "interval", DefaultText: "250ms, and then 2s", Usage: "measure rates over this `DURATION`"},
+			&cli.StringFlag{Name: "end-session", Usage: "end the client's `SESSION`, and show nothing else"},
 		},
+		Action: runStatus,
+	}
+}
+
+func runStatus(c *cli.Context) error {
+	path, err := storePath(c)
+	if err != nil {
+		return err
+	}
+	if c.IsSet("end-session") {
+		return daemon.EndSession(c.Context, path, strings.TrimSpace(c.String("end-session")))
+	}
+	if c.Duration("interval") < 0 {
+		return cmdline.Usage(errors.New("the interval cannot be negative"))
+	}
+	onScreen := !c.Bool("json") && term.IsTerminal(int(os.Stdout.Fd()))
+	watch := c.Bool("watch") || onScreen && !c.IsSet("watch") && !c.Bool("all")
+	view := serviceView{all: c.Bool("all"), names: map[vfs.Owner]string{}}
+	for window := c.Duration("interval"); ; window = cmp.Or(window, watchInterval) {
+		status, err := daemon.StatusOf(c.Context, path, daemon.StatusCall{Window: window, Service: true})
+		if err != nil {
+			return err
+		}
+		text := summary(status) + "\n" + serverTable(status.Servers)
+		if status.Service != nil {
+			view.complete(status.Service)
+			text += view.text(status.Service)
+		}
+		if watch && onScreen {
+			text = cmdline.ClearScreen + text
+		}
+		if err := cmdline.Print(c, status, text); err != nil || !watch {
+			return err
+		}
 	}
 }
 

@@ -87,10 +87,10 @@ Examples:
 func infoCommand() *cli.Command {
 	return &cli.Command{
 		Name:  "info",
-		Usage: "describe a store that is not being served",
+		Usage: "describe a store, whether or not it is being served",
 		Description: `Example:
   crfsd info --store /dev/dax0.0 --json`,
-		Flags:  []cli.Flag{storeFlag(), cmdline.JSONFlag()},
+		Flags:  []cli.Flag{storeFlag(), configFlag(), cmdline.JSONFlag()},
 		Action: runInfo,
 	}
 }
@@ -116,41 +116,40 @@ type storeInfo struct {
 }
 
 func runInfo(c *cli.Context) error {
-	return withMedium(c, true, func(m medium.Medium) error {
-		store, err := persist.Inspect(m)
-		if err != nil {
-			return err
-		}
-		label, err := mirror.ReadLabel(m)
-		if err != nil {
-			return err
-		}
-		info := storeInfo{
-			Mirror: label.String(),
-			Path:   m.Info().Path, Medium: m.Info().Kind, Survives: m.Info().Survives,
-			UUID: store.UUID, Format: store.Version, Created: store.Created,
-			SizeBytes: store.SizeBytes, CapacityBytes: store.CapacityBytes, FreeBytes: store.FreeBytes,
-			Files: store.Files, Extents: store.Extents, Checkpoints: store.Checkpoints, Exports: []string{},
-		}
-		for _, name := range store.Exports {
-			info.Exports = append(info.Exports, "/"+name)
-		}
-		rows := [][]string{
-			{"store", fmt.Sprintf("%s (%s, %v)", info.Path, info.Medium, size.Bytes(info.SizeBytes))},
-			{"survives", info.Survives},
-			{"uuid", info.UUID},
-			{"format", fmt.Sprintf("%d, made %s", info.Format, info.Created.Format(time.DateTime))},
-			{"free", fmt.Sprintf("%v of %v", size.Bytes(info.FreeBytes), size.Bytes(info.CapacityBytes))},
-			{"files", fmt.Sprintf("%d, in %d extents", info.Files, info.Extents)},
-			{"checkpoints", strconv.Itoa(info.Checkpoints)},
-			{"exports", strings.Join(info.Exports, " ")},
-			{"mirror", info.Mirror},
-		}
-		if info.Cluster, info.DataServer = store.Member.Cluster, store.Member.Server; info.Cluster != "" {
-			rows = append(rows, []string{"data server", fmt.Sprintf("%d, of the name server with uuid %s", info.DataServer, info.Cluster)})
-		}
-		return cmdline.Print(c, info, cmdline.Table(rows))
-	})
+	path, err := storePath(c)
+	if err != nil {
+		return err
+	}
+	described, err := daemon.Describe(c.Context, path)
+	if err != nil {
+		return err
+	}
+	store, m := described.Store, described.Medium
+	info := storeInfo{
+		Mirror: described.Mirror,
+		Path:   path, Medium: m.Kind, Survives: m.Survives,
+		UUID: store.UUID, Format: store.Version, Created: store.Created,
+		SizeBytes: store.SizeBytes, CapacityBytes: store.CapacityBytes, FreeBytes: store.FreeBytes,
+		Files: store.Files, Extents: store.Extents, Checkpoints: store.Checkpoints, Exports: []string{},
+	}
+	for _, name := range store.Exports {
+		info.Exports = append(info.Exports, "/"+name)
+	}
+	rows := [][]string{
+		{"store", fmt.Sprintf("%s (%s, %v)", info.Path, info.Medium, size.Bytes(info.SizeBytes))},
+		{"survives", info.Survives},
+		{"uuid", info.UUID},
+		{"format", fmt.Sprintf("%d, made %s", info.Format, info.Created.Format(time.DateTime))},
+		{"free", fmt.Sprintf("%v of %v", size.Bytes(info.FreeBytes), size.Bytes(info.CapacityBytes))},
+		{"files", fmt.Sprintf("%d, in %d extents", info.Files, info.Extents)},
+		{"checkpoints", strconv.Itoa(info.Checkpoints)},
+		{"exports", strings.Join(info.Exports, " ")},
+		{"mirror", info.Mirror},
+	}
+	if info.Cluster, info.DataServer = store.Member.Cluster, store.Member.Server; info.Cluster != "" {
+		rows = append(rows, []string{"data server", fmt.Sprintf("%d, of the name server with uuid %s", info.DataServer, info.Cluster)})
+	}
+	return cmdline.Print(c, info, cmdline.Table(rows))
 }
 
 func checkCommand() *cli.Command {

@@ -23,6 +23,12 @@ type Handle string
 type Cred struct {
 	UID, GID uint32
 	Groups   []uint32
+	Host     string // where a server got the call from; only for its log
+}
+
+// Audit returns the attributes with which a server logs what the caller did to a path.
+func (c Cred) Audit(export, path string) []any {
+	return []any{"export", export, "path", path, "uid", c.UID, "host", c.Host}
 }
 
 // InGroup reports whether gid is the caller's own group or a supplementary one.

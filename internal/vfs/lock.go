@@ -32,5 +32,6 @@ type Lock struct {
 	Flock       bool   // an flock(2) lock does not conflict with an fcntl(2) lock
 	Owner       uint64 // unique within one client
 	PID         uint32 // only for TestLock's answer
+	UID         uint32 // of who opened the file; only a server sets it, for its status
 	First, Last int64
 }

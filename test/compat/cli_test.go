@@ -92,7 +92,9 @@ func TestConfigurationKeys(t *testing.T) {
 				}
 				now.addJSON(t, label, after.Stdout, everyKey)
 				// The release printed a zero where the default applies, which is now shown.
-				maps.DeleteFunc(released, func(fact string, _ bool) bool { return strings.HasSuffix(fact, " = 0") || strings.HasSuffix(fact, " = 0s") })
+				maps.DeleteFunc(released, func(fact string, _ bool) bool {
+					return strings.HasSuffix(fact, " = 0") || strings.HasSuffix(fact, " = 0s")
+				})
 			}
 			return before
 		}
@@ -148,7 +150,7 @@ func operate(t *testing.T, launch rig.Launch) facts {
 
 	serverMetrics := newMonitored(t)
 	server := rig.Serve(t, rig.ServerOptions{Launch: launch, Store: launch.Dir + "/store", Size: "none", Args: []string{serverMetrics.flag(), "--drain", testenv.Dir(t)}})
-	s.run(6, "crfsd info --store store")
+	s.run(6, "crfsd check --repair --store store")
 	var mount *rig.Mounted
 	var mountMetrics monitored
 	for seed, source := range [][]string{

@@ -4,26 +4,20 @@ import (
 	"fmt"
 	"regexp"
 	"runtime"
-	"runtime/debug"
 	"strings"
 
 	"github.com/urfave/cli/v2"
-)
 
-// version is set by the linker when the Makefile builds.
-var version string
+	"github.com/crfs/crfs/internal/sys/release"
+)
 
 // Version describes this build.
 func Version(hasVerbs bool) string {
-	name := version
-	if info, ok := debug.ReadBuildInfo(); ok && name == "" {
-		name = info.Main.Version
-	}
 	verbs := "with verbs"
 	if !hasVerbs {
 		verbs = "without verbs"
 	}
-	return fmt.Sprintf("%s (%s, %s/%s, %s)", name, runtime.Version(), runtime.GOOS, runtime.GOARCH, verbs)
+	return fmt.Sprintf("%s (%s, %s/%s, %s)", release.Name(), runtime.Version(), runtime.GOOS, runtime.GOARCH, verbs)
 }
 
 // manualCommand prints the man page, so that it cannot drift from the help.

@@ -3,11 +3,23 @@ package cmdline
 import (
 	"fmt"
 	"os"
+	"strconv"
 	"strings"
 	"text/tabwriter"
 
 	"golang.org/x/term"
 )
+
+// ClearScreen begins each frame of a live table.
+const ClearScreen = "\x1b[H\x1b[2J"
+
+// Printable quotes a name that could break a line or steer a terminal.
+func Printable(name string) string {
+	if strings.ContainsFunc(name, func(r rune) bool { return r == '\uFFFD' || !strconv.IsPrint(r) }) {
+		return strconv.Quote(name)
+	}
+	return name
+}
 
 // Table lines up the cells of rows.
 func Table(rows [][]string) string {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"time"
 
 	"github.com/crfs/crfs/internal/cli/control"
@@ -23,12 +24,14 @@ type retireCall struct {
 
 // The commands of a running server. A bool stands for nothing, except that it forces a promotion.
 var (
-	statusCommand  = control.Command[bool, Status]{Name: "status"}
-	reloadCommand  = control.Command[bool, Reloaded]{Name: "reload", Errors: []error{ErrUnchanged}}
-	retireCommand  = control.Command[retireCall, bool]{Name: "retire"}
-	compareCommand = control.Command[bool, []cluster.Agreement]{Name: "compare"}
-	promoteCommand = control.Command[bool, bool]{Name: "promote", Errors: []error{medium.ErrInUse}}
-	detachCommand  = control.Command[bool, bool]{Name: "detach", Errors: []error{medium.ErrInUse}}
+	statusCommand     = control.Command[StatusCall, Status]{Name: "status"}
+	infoCommand       = control.Command[bool, Described]{Name: "info", Errors: []error{medium.ErrInUse}}
+	endSessionCommand = control.Command[string, bool]{Name: "end session"}
+	reloadCommand     = control.Command[bool, Reloaded]{Name: "reload", Errors: []error{ErrUnchanged}}
+	retireCommand     = control.Command[retireCall, bool]{Name: "retire"}
+	compareCommand    = control.Command[bool, []cluster.Agreement]{Name: "compare"}
+	promoteCommand    = control.Command[bool, bool]{Name: "promote", Errors: []error{medium.ErrInUse}}
+	detachCommand     = control.Command[bool, bool]{Name: "detach", Errors: []error{medium.ErrInUse}}
 )
 
 // takeCommands opens the control socket, for root and the server's own user.
@@ -38,16 +41,24 @@ func (d *Daemon) takeCommands() error {
 		return err
 	}
 	commands := control.NewStoreServer()
-	statusCommand.Handle(commands, func(ctx context.Context, _ control.Caller, _ bool) (Status, error) {
-		rates, status := d.rates(ctx), d.status()
-		status.Servers[0].WriteRate, status.Servers[0].ReadRate = rates.write, rates.read
-		return status, nil
+	statusCommand.Handle(commands, func(ctx context.Context, _ control.Caller, call StatusCall) (Status, error) {
+		return d.measuredStatus(ctx, call), nil
+	})
+	infoCommand.Handle(commands, func(context.Context, control.Caller, bool) (Described, error) { return d.describe() })
+	endSessionCommand.Handle(commands, func(_ context.Context, caller control.Caller, session string) (bool, error) {
+		opened, release := d.stack.Hold()
+		defer release()
+		if opened == nil || opened.Server == nil {
+			return false, errors.New("this server has no sessions; run the command beside the server that clients mount")
+		}
+		return true, opened.Server.EndSession(session, nameOf(caller))
 	})
 	reloadCommand.Handle(commands, func(_ context.Context, caller control.Caller, _ bool) (Reloaded, error) {
-		return d.Reload(fmt.Sprint("user ", caller.UID))
+		return d.Reload(nameOf(caller))
 	})
-	retireCommand.Handle(commands, func(_ context.Context, _ control.Caller, call retireCall) (bool, error) {
-		return true, d.withCluster(func(c *cluster.Cluster) error { return c.Retire(call.Server, call.Force) })
+	retireCommand.Handle(commands, func(_ context.Context, caller control.Caller, call retireCall) (bool, error) {
+		err := d.withCluster(func(c *cluster.Cluster) error { return c.Retire(call.Server, call.Force) })
+		return d.audit(caller, err, "ordered a retirement", slog.Int("server", int(call.Server)), slog.Bool("force", call.Force))
 	})
 	compareCommand.Handle(commands, func(context.Context, control.Caller, bool) (all []cluster.Agreement, err error) {
 		err = d.withCluster(func(c *cluster.Cluster) error {
@@ -57,17 +68,17 @@ func (d *Daemon) takeCommands() error {
 		return all, err
 	})
 	unpaired := fmt.Errorf("%s is %w, a crfsd without --mirror; stop that first", d.config.Store, medium.ErrInUse)
-	promoteCommand.Handle(commands, func(ctx context.Context, _ control.Caller, force bool) (bool, error) {
+	promoteCommand.Handle(commands, func(ctx context.Context, caller control.Caller, force bool) (bool, error) {
 		if d.replica == nil {
 			return false, unpaired
 		}
-		return true, d.replica.node.Promote(ctx, force)
+		return d.audit(caller, d.replica.node.Promote(ctx, force), "ordered a promotion", slog.Bool("force", force))
 	})
-	detachCommand.Handle(commands, func(ctx context.Context, _ control.Caller, _ bool) (bool, error) {
+	detachCommand.Handle(commands, func(ctx context.Context, caller control.Caller, _ bool) (bool, error) {
 		if d.replica == nil {
 			return false, unpaired
 		}
-		return true, d.replica.node.Detach(ctx)
+		return d.audit(caller, d.replica.node.Detach(ctx), "detached the mirror")
 	})
 	present := func() bool { return true } // the store is open for as long as this listens
 	if err := commands.Listen(addresses[0], present); err != nil {
@@ -75,6 +86,16 @@ func (d *Daemon) takeCommands() error {
 	}
 	d.commands = commands
 	return nil
+}
+
+func nameOf(caller control.Caller) string { return fmt.Sprint("user ", caller.UID) }
+
+// audit logs an administrator's act unless it failed, and returns the command's results.
+func (d *Daemon) audit(caller control.Caller, failure error, act string, details ...slog.Attr) (bool, error) {
+	if failure == nil {
+		d.log.LogAttrs(context.Background(), slog.LevelInfo, act, append(details, slog.String("by", nameOf(caller)))...)
+	}
+	return true, failure
 }
 
 func (d *Daemon) withCluster(use func(*cluster.Cluster) error) error {
@@ -113,10 +134,16 @@ func (e notRunning) Error() string {
 func (notRunning) Unwrap() error { return vfs.ErrUnreachable }
 
 // StatusOf asks the server of the store at path how it is.
-func StatusOf(ctx context.Context, path string) (Status, error) {
-	ctx, cancel := context.WithTimeout(ctx, statusTimeout)
+func StatusOf(ctx context.Context, path string, what StatusCall) (Status, error) {
+	ctx, cancel := context.WithTimeout(ctx, statusTimeout+what.Window)
 	defer cancel()
-	return call(ctx, path, statusCommand, true)
+	return call(ctx, path, statusCommand, what)
+}
+
+// EndSession has the server of the store at path run [server.Server.EndSession].
+func EndSession(ctx context.Context, path, session string) error {
+	_, err := call(ctx, path, endSessionCommand, session)
+	return err
 }
 
 // ReloadOf has the server of the store at path run [Daemon.Reload].

@@ -32,9 +32,10 @@ type Daemon struct {
 	commands     *control.Server
 	endpoint     *monitor.Endpoint // nil without metrics
 
-	source    func() (Config, error)
-	reloading sync.Mutex // guards settings, and is held while a store opens with them
-	settings  settings
+	source       func() (Config, error)
+	reloading    sync.Mutex // guards settings, and is held while a store opens with them
+	settings     settings
+	reloadFailed atomic.Bool
 	// certificates are those of settings, for connections, which must not wait for the lock.
 	certificates atomic.Pointer[tls.Config]
 
@@ -108,7 +109,7 @@ func (d *Daemon) serve(ctx context.Context) error {
 		return err
 	}
 	if d.endpoint != nil {
-		d.endpoint.Serve("crfsd", func() []monitor.Sample { return monitor.Flatten(d.Stats()) }, d.Health)
+		d.endpoint.Serve("crfsd", d.samples, d.Health)
 	}
 	if d.replica != nil {
 		d.replica.start(d.stack)

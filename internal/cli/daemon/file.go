@@ -103,6 +103,9 @@ func parse(path string, text []byte) (config Config, err error) {
 // explain says what a key takes, where the decoder would name a type of Go's.
 func explain(malformed *toml.DecodeError) string {
 	message := strings.TrimPrefix(malformed.Error(), "toml: ")
+	if strings.Contains(message, "U+00C2") || strings.Contains(message, "U+00E2") { // the decoder names only the first byte
+		return "there is a character that is not ASCII, such as a no-break space or a curly quote; type the line again"
+	}
 	if !strings.HasPrefix(message, "cannot ") && !strings.Contains(message, " cannot be stored ") {
 		return message
 	}

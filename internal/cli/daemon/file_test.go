@@ -77,6 +77,7 @@ func TestLoadNamesTheLineOfAMistake(t *testing.T) {
 		{`["tcp://:2049"]`, "[\n'tpc://:2049',\n]", "line 3: "},
 		{"quota = 4096", "key_file = 'missing'\nquota = 4096", "line 9: read the key"},
 		{"quota = 4096", "[[export]]\nname = 'project'\n\n", `line 10: export "project" is listed twice`},
+		{`"10s"`, "\u00a0'10s'", "line 4: there is a character that is not ASCII"},
 		{"store", "s\x00t\x00", "save it again as UTF-8"},
 	} {
 		if _, err := load(t, t.TempDir(), strings.Replace(sampleFile, c.right, c.wrong, 1)); err == nil || !strings.Contains(err.Error(), c.want) {

@@ -62,7 +62,7 @@ func (c Config) withLive(next Config) Config {
 // If it fails, nothing has changed.
 func (d *Daemon) Reload(by string) (Reloaded, error) {
 	outcome, err := d.reload()
-	if err != nil {
+	if d.reloadFailed.Store(err != nil); err != nil {
 		d.log.Error("refused to reload, and changed nothing", "by", by, "error", err)
 		return outcome, fmt.Errorf("%w: %w", ErrUnchanged, err)
 	}

@@ -31,6 +31,14 @@ const (
 	Standby  cluster.State = "standby"
 )
 
+const usualWindow = 250 * time.Millisecond
+
+// StatusCall says what to find out.
+type StatusCall struct {
+	Window  time.Duration // over which rates are measured; zero is a quarter of a second
+	Service bool
+}
+
 // Status is what a running server says of itself.
 type Status struct {
 	Role       Role     `json:"role"`
@@ -42,6 +50,8 @@ type Status struct {
 	DegradedFiles int `json:"files_degraded"`
 	// Servers is this server and, after a name server, its data servers.
 	Servers []cluster.Server `json:"servers"`
+	// Service is nil on a data server and on a standby, and unless it is asked for.
+	*Service
 }
 
 // CheckNameServer reports why the server cannot act for a cluster.
@@ -57,6 +67,21 @@ func (s Status) CheckNameServer() error {
 		return fmt.Errorf("the name server is still starting: %w", vfs.ErrUnreachable)
 	}
 	return nil
+}
+
+// measuredStatus measures rates over a window. They are measured only when asked for, so that an idle server sleeps.
+func (d *Daemon) measuredStatus(ctx context.Context, call StatusCall) Status {
+	var rates traffic
+	var service *Service
+	measure := func() { rates = d.rates(ctx, cmp.Or(call.Window, usualWindow)) }
+	if call.Service {
+		service = d.service(measure)
+	} else {
+		measure()
+	}
+	status := d.status()
+	status.Service, status.Servers[0].WriteRate, status.Servers[0].ReadRate = service, rates.write, rates.read
+	return status
 }
 
 // status leaves out this server's own rates, which take time to measure.
@@ -135,9 +160,7 @@ func trafficOf(stats stack.Stats) traffic {
 	return traffic{}
 }
 
-// rates are measured only when asked for, so that an idle server sleeps.
-func (d *Daemon) rates(ctx context.Context) traffic {
-	const window = 250 * time.Millisecond
+func (d *Daemon) rates(ctx context.Context, window time.Duration) traffic {
 	before, began := trafficOf(d.stack.Stats()), time.Now()
 	chans.Sleep(ctx.Done(), window)
 	after, seconds := trafficOf(d.stack.Stats()), time.Since(began).Seconds()

@@ -2,7 +2,8 @@
 // a health check and pprof over HTTP, and the same counters as a table.
 //
 // A layer reports through a plain struct. Its fields' json tags name the
-// metrics, its help tags explain them, and a name that ends in _total counts.
+// metrics, its help tags explain them, and a name that ends in _total counts. In a
+// list of structs, a first field with a label tag gives the others that label.
 package monitor
 
 import (
@@ -83,11 +84,14 @@ func (collector) Describe(chan<- *prometheus.Desc) {}
 func (c collector) Collect(metrics chan<- prometheus.Metric) {
 	for _, sample := range c.sample() {
 		name, kind, value := c.program+"_"+sample.Name, prometheus.GaugeValue, sample.Value
-		var labels prometheus.Labels
+		labels := prometheus.Labels{}
+		if sample.Label != "" {
+			labels[sample.Label] = strings.ToValidUTF8(sample.LabelValue, "?")
+		}
 		if sample.Counts() {
 			kind = prometheus.CounterValue
 		} else if sample.Text != "" {
-			name, value, labels = name+"_info", 1, prometheus.Labels{"value": strings.ToValidUTF8(sample.Text, "?")}
+			name, value, labels["value"] = name+"_info", 1, strings.ToValidUTF8(sample.Text, "?")
 		}
 		description := prometheus.NewDesc(name, sample.Help, nil, labels)
 		metric, err := prometheus.NewConstMetric(description, kind, value)

@@ -14,6 +14,8 @@ type Sample struct {
 	Help  string
 	Value float64
 	Text  string
+	// Label and LabelValue tell apart the samples of the elements of a list.
+	Label, LabelValue string
 }
 
 // Counts reports whether the figure only grows.
@@ -28,9 +30,16 @@ func flatten(samples []Sample, at Sample, value reflect.Value) []Sample {
 		return flatten(samples, at, value.Elem())
 	case kind == reflect.Struct:
 		for field, inner := range value.Fields() {
-			if name, _, _ := strings.Cut(field.Tag.Get("json"), ","); field.IsExported() && name != "-" {
+			if label := field.Tag.Get("label"); label != "" {
+				at.Label, at.LabelValue = label, inner.String()
+			} else if name, _, _ := strings.Cut(field.Tag.Get("json"), ","); field.IsExported() && name != "-" {
 				samples = flatten(samples, at.child(name, field.Tag.Get("help")), inner)
 			}
+		}
+		return samples
+	case kind == reflect.Slice && isLabelled(value.Type().Elem()):
+		for _, element := range value.Seq2() {
+			samples = flatten(samples, at, element)
 		}
 		return samples
 	case kind == reflect.Map:
@@ -57,5 +66,9 @@ func flatten(samples []Sample, at Sample, value reflect.Value) []Sample {
 }
 
 func (s Sample) child(name, help string) Sample {
-	return Sample{Name: strings.Trim(s.Name+"_"+name, "_"), Help: cmp.Or(help, s.Help)}
+	return Sample{Name: strings.Trim(s.Name+"_"+name, "_"), Help: cmp.Or(help, s.Help), Label: s.Label, LabelValue: s.LabelValue}
+}
+
+func isLabelled(t reflect.Type) bool {
+	return t.Kind() == reflect.Struct && t.NumField() > 0 && t.Field(0).Tag.Get("label") != ""
 }

@@ -60,7 +60,7 @@ func (e *Engine) makeAllDurable(inodes []*inode) []lostWrite {
 func (e *Engine) Flush() error {
 	e.settleUpstreams()
 	if lostWrites := e.makeAllDurable(e.openInodes()); len(lostWrites) > 0 {
-		return fmt.Errorf("%d open files are incomplete; inode %d: %w", len(lostWrites), lostWrites[0].ino, lostWrites[0].cause)
+		return fmt.Errorf("%d open files are incomplete; %q: %w", len(lostWrites), lostWrites[0].path, lostWrites[0].cause)
 	}
 	return nil
 }

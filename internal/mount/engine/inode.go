@@ -15,6 +15,7 @@ type inode struct {
 	mu        sync.Mutex
 	changed   sync.Cond // a chunk landed, a call ended or an open went away
 	ino       uint64
+	name      func() string // nil until an open gives it
 	opens     []*File
 	openCount uint64 // opens so far
 

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"fmt"
 	"sync"
 
 	"github.com/hashicorp/golang-lru/v2/simplelru"
@@ -18,9 +19,12 @@ type lostWrite struct {
 	handle vfs.Handle
 	ino    uint64
 	writer vfs.Cred
+	path   string // when it was found
 }
 
-func (f *File) lostWrite() lostWrite { return lostWrite{f.failure, f.inode.handle, f.inode.ino, f.who} }
+func (f *File) lostWrite() lostWrite {
+	return lostWrite{f.failure, f.inode.handle, f.inode.ino, f.who, f.inode.path()}
+}
 
 // lostWriteOfOpens returns the lost write that an open writer knows of.
 func (n *inode) lostWriteOfOpens() lostWrite {
@@ -123,4 +127,19 @@ func (e *Engine) Forget(h vfs.Handle, references uint64) {
 		references--
 	}
 	e.source.Forget(h, references)
+}
+
+// NameBy has errors call the file by what name returns, which must not call the engine.
+func (f *File) NameBy(name func() string) {
+	f.inode.mu.Lock()
+	defer f.inode.mu.Unlock()
+	f.inode.name = name
+}
+
+// path needs the inode's lock.
+func (n *inode) path() string {
+	if n.name == nil {
+		return fmt.Sprint("inode ", n.ino)
+	}
+	return n.name()
 }

@@ -141,7 +141,7 @@ func (n *inode) retire(c *chunk) {
 func (n *inode) fail(cause error, lost span) {
 	e := n.engine
 	e.counters.failures.Add(1)
-	e.config.Logger.Error("written data was lost", "inode", n.ino, "offset", lost.start, "error", cause)
+	e.config.Logger.Error("written data was lost", "path", n.path(), "offset", lost.start, "error", cause)
 	for _, f := range n.opens {
 		if f.failure == nil {
 			f.failure = fmt.Errorf("data written to the file was lost: %w", cause)

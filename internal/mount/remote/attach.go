@@ -5,12 +5,14 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"os"
 	"time"
 
 	"github.com/crfs/crfs/internal/rpc/crfsproto"
 	"github.com/crfs/crfs/internal/rpc/link"
 	"github.com/crfs/crfs/internal/rpc/oncrpc"
 	"github.com/crfs/crfs/internal/rpc/transfer"
+	"github.com/crfs/crfs/internal/sys/release"
 	"github.com/crfs/crfs/internal/vfs"
 )
 
@@ -76,6 +78,8 @@ func (fs *FS) greet(ctx context.Context, at *attachment) error {
 		return err
 	}
 	key, args := fs.options.Key, crfsproto.Attach{Resume: fs.ticket, Offered: crfsproto.KnownFeatures}
+	args.Client.Version = release.Name()
+	args.Client.Host, _ = os.Hostname() // without one, the server shows the address
 	if challenge.NeedsKey {
 		args.Proof = crfsproto.Prove(key, crfsproto.ClientRole, hello, challenge.Nonce)
 	}

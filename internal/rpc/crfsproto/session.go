@@ -80,12 +80,20 @@ type Attach struct {
 	Proof   Proof  // by ClientRole, if the export has a key
 	Resume  Ticket // zero to start a session
 	Offered Features
+	Client  Identity // empty from the first release
 }
+
+// Identity is what a client says of itself, for people to read. Nothing checks it.
+type Identity struct{ Host, Version string }
 
 func (a *Attach) Code(c *xdr.Codec) {
 	c.Fixed(a.Proof[:])
 	a.Resume.Code(c)
 	a.Offered.code(c)
+	if hasNextField(c) {
+		text(c, &a.Client.Host)
+		text(c, &a.Client.Version)
+	}
 }
 
 // Attached tells a client the terms of its session.

@@ -26,12 +26,16 @@ type counters struct {
 	drained, drainedBytes, evicted, readBackBytes, removed, adopted, roomWaits atomic.Uint64
 }
 
+func (s *Service) drainFailure() error {
+	return cmp.Or(s.scanner.failure(), s.drainer.failure(), s.pruner.failure(), s.evictor.failure())
+}
+
 // Stats returns the counters.
 func (s *Service) Stats() Stats {
 	c := &s.counters
 	waited, waiting := s.pressure.lasted()
 	stats := Stats{
-		DrainFailing:   cmp.Or(s.scanner.failure(), s.drainer.failure(), s.pruner.failure(), s.evictor.failure()) != nil,
+		DrainFailing:   s.drainFailure() != nil,
 		WritersWaiting: waiting, RoomWaitSeconds: waited.Seconds(), RoomWaits: c.roomWaits.Load(),
 		Drained: c.drained.Load(), DrainedBytes: c.drainedBytes.Load(), Evicted: c.evicted.Load(),
 		ReadBackBytes: c.readBackBytes.Load(), Removed: c.removed.Load(), Adopted: c.adopted.Load(),

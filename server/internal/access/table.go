@@ -17,6 +17,9 @@ type Export struct {
 	FSID     uint64
 	ReadOnly bool
 
+	Meter         Meter
+	QuotaRefusals atomic.Uint64
+
 	rules     atomic.Pointer[Rules]
 	withdrawn atomic.Bool
 }

@@ -74,6 +74,7 @@ func (c *call) write(args *nfs3.WriteArgs, result *nfs3.WriteResult) error {
 		return err
 	}
 	c.service.writes.Add(1)
+	c.meters().Wrote(int64(args.Count))
 	c.service.writtenBytes.Add(uint64(args.Count))
 	result.WCC, result.Count, result.Verifier = c.wcc(c.postOp(attr)), args.Count, c.verifier()
 	if args.Stability != nfs3.Unstable {
@@ -121,6 +122,7 @@ func (c *call) read(args *nfs3.RangeArgs, result *nfs3.ReadResult) error {
 		return err
 	}
 	c.service.readBytes.Add(uint64(len(data)))
+	c.meters().Read(int64(len(data)))
 	c.out, result.Count = data, uint32(len(data))
 	// A short read met the end, even if the file has grown since.
 	result.EOF = result.Count < min(args.Count, maxTransferBytes) ||

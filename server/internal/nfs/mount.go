@@ -30,7 +30,7 @@ func (n *Service) ServeMount(peer *oncrpc.Peer, req *oncrpc.Request) error {
 			return req.Refuse(oncrpc.Refusal{Code: oncrpc.GarbageArgs})
 		}
 	}
-	mount := nfs3.Mount{Host: mountHost(*peer), Path: path.Clean("/" + args.Path)}
+	mount := nfs3.Mount{Host: access.Address(*peer), Path: path.Clean("/" + args.Path)}
 	var result xdr.Message = &xdr.Void{}
 	switch req.Number {
 	case nfs3.MountProcNull:
@@ -50,13 +50,6 @@ func (n *Service) ServeMount(peer *oncrpc.Peer, req *oncrpc.Request) error {
 	return req.Reply(xdr.Append(nil, result), nil)
 }
 
-func mountHost(peer oncrpc.Peer) string {
-	if !peer.Addr.IsValid() {
-		return "localhost"
-	}
-	return peer.Addr.Addr().Unmap().String()
-}
-
 func (n *Service) mount(peer oncrpc.Peer, auth oncrpc.Auth, mount nfs3.Mount) *nfs3.MountResult {
 	e, root, err := n.mountRoot(peer, auth, mount.Path)
 	if err != nil {
@@ -67,6 +60,7 @@ func (n *Service) mount(peer oncrpc.Peer, auth oncrpc.Auth, mount nfs3.Mount) *n
 		return &nfs3.MountResult{Status: nfs3.StatusOf(err)}
 	}
 	n.mounts.add(mount, e)
+	n.config.Log.Info("an NFS client mounted", "export", e.Name, "path", mount.Path, "uid", auth.UID, "host", mount.Host)
 	return &nfs3.MountResult{Root: root, Flavors: []uint32{nfs3.AuthSys}}
 }
 

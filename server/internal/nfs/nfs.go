@@ -101,9 +101,9 @@ var procedures = [nfs3.ProcCount]func(*call) error{
 
 // Serve answers a call to the NFS program. An error means that the transport
 // ended the call before it was answered.
-func (n *Service) Serve(peer *oncrpc.Peer, req *oncrpc.Request) error {
+func (n *Service) Serve(peer *oncrpc.Peer, meter *access.Meter, req *oncrpc.Request) error {
 	n.calls.Add(1)
-	c := &call{service: n, peer: peer, req: req}
+	c := &call{service: n, peer: peer, meter: meter, req: req}
 	if req.Number >= nfs3.ProcCount {
 		return c.refuse(oncrpc.ProcedureUnavailable)
 	}
@@ -114,6 +114,7 @@ func (n *Service) Serve(peer *oncrpc.Peer, req *oncrpc.Request) error {
 type call struct {
 	service *Service
 	peer    *oncrpc.Peer
+	meter   *access.Meter // of the connection
 	req     *oncrpc.Request
 
 	export *access.Export
@@ -147,7 +148,9 @@ func procedure[A, R any, PA interface {
 			return c.reply(c.encode(result, handle(c, args, result)))
 		}
 		return c.mutate(args, func() ([]byte, bool) {
-			results := c.encode(result, handle(c, args, result))
+			err := handle(c, args, result)
+			c.export.AuditRefusal(c.service.config.Log, c.who, err)
+			results := c.encode(result, err)
 			return results, *result.Outcome() != nfs3.ErrJukebox
 		})
 	}
@@ -166,6 +169,7 @@ func (c *call) enter(h vfs.Handle, kind effect) (err error) {
 		if c.export.Rules().ReadOnly {
 			return syscall.EROFS
 		}
+		c.who.Host = access.Address(*c.peer)
 		// The server cannot see opens, so it trusts that an owner who truncates has one.
 		c.fs = c.fs.In(persist.Request{Observe: c.observe, OwnerOverride: true})
 	}
@@ -207,6 +211,8 @@ func (c *call) encode(result nfs3.Result, err error) []byte {
 	const usualBytes = 288
 	return xdr.Append(make([]byte, 0, usualBytes), result)
 }
+
+func (c *call) meters() access.Meters { return access.Meters{c.meter, &c.export.Meter} }
 
 func (c *call) reply(results []byte) error { return c.req.Reply(results, c.out) }
 
