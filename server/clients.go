@@ -156,19 +156,30 @@ func (c *conn) describe(m *access.Meter) Client {
 	return described
 }
 
-// Activity describes the clients. It calls pause, and gives their rates over that time.
-func (s *Server) Activity(pause func()) Activity {
-	type counts struct{ written, read uint64 }
-	before, began := map[*access.Meter]counts{}, time.Now()
-	note := func(m *access.Meter) { before[m] = counts{m.Written.Load(), m.Read.Load()} }
+// Reading is what the clients had moved at one moment.
+type Reading struct {
+	at      time.Time
+	byMeter map[*access.Meter]traffic
+}
+
+type traffic struct{ written, read uint64 }
+
+// Reading returns the start of a measurement of rates.
+func (s *Server) Reading() Reading {
+	r := Reading{time.Now(), map[*access.Meter]traffic{}}
+	note := func(m *access.Meter) { r.byMeter[m] = traffic{m.Written.Load(), m.Read.Load()} }
 	for _, se := range s.sessions.all() {
 		note(&se.meter)
 	}
 	for _, c := range s.nfsConns() {
 		note(&c.nfsMeter)
 	}
-	pause()
-	seconds := max(time.Since(began), time.Millisecond).Seconds()
+	return r
+}
+
+// Activity describes the clients, with their rates since a reading.
+func (s *Server) Activity(since Reading) Activity {
+	before, seconds := since.byMeter, max(time.Since(since.at), time.Millisecond).Seconds()
 	describe := func(c *conn, m *access.Meter) Client {
 		client := c.describe(m)
 		client.WriteRate, client.ReadRate = float64(client.WrittenBytes-before[m].written)/seconds, float64(client.ReadBytes-before[m].read)/seconds

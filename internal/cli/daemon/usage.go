@@ -45,15 +45,20 @@ func largestFirst(accounts []persist.Account) (all []Account) {
 	return all
 }
 
-// service calls pause once. It returns nil on a data server or a standby.
+// service measures rates over a pause, in which the store may close. It returns nil on a data server or a standby.
 func (d *Daemon) service(pause func()) *Service {
+	var reading server.Reading
+	first := d.stack.Serving()
+	if first != nil && first.Server != nil {
+		reading = first.Server.Reading()
+	}
+	pause()
 	opened, release := d.stack.Hold()
 	defer release()
 	if opened == nil || opened.Server == nil {
-		pause()
 		return nil
 	}
-	activity := opened.Server.Activity(pause)
+	activity := opened.Server.Activity(reading)
 	usage := opened.Server.Usage()
 	s := &Service{Activity: activity, Space: usage.Space, Drain: usage.Drain}
 	for _, e := range usage.Exports {
