@@ -1,6 +1,6 @@
 version: "2"
 run:
-  build-tags: [guest, compat, torch]
+  build-tags: [guest, compat, jobs]
 linters:
   default: standard
   enable: [depguard, errorlint, misspell, nolintlint, revive, unconvert]

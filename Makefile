@@ -12,7 +12,7 @@ BIN ?= bin
 CFLAGS ?= -O2 -g
 C_RULES = -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -Wconversion -Wshadow -Werror
 
-.PHONY: build library mount test test-cluster test-compat test-locks test-race test-soaks test-torch test-vm test-old-kernel fuzz lint bench bench-store dist clean
+.PHONY: build library mount test test-cluster test-compat test-locks test-race test-soaks test-jobs test-vm test-old-kernel fuzz lint bench bench-store dist clean
 
 # Without a C compiler there is no library, and "crfs run" says so.
 build: $(if $(shell command -v $(CC)),library)
@@ -64,11 +64,13 @@ test-soaks:
 	CRFS_CLUSTER_STATES=100000 go test -count=1 -vet=off -timeout 1h -v -run TestPowerCutsToAnySubset ./internal/store/cluster
 	CRFS_CLUSTER_KILLS=200 CRFS_NODE_LOSSES=100 go test -count=1 -vet=off -timeout 1h -v -run 'TestSoakOfACluster|TestSoakOfLazy' ./test
 
-# PyTorch is too large for CI.
-test-torch: TORCH = $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/crfs-ci/torch
-test-torch:
-	[ -e '$(TORCH)/.complete' ] || { micromamba create -q -y -p '$(TORCH)' -c conda-forge pytorch-cpu && touch '$(TORCH)/.complete'; }
-	CRFS_TORCH_PYTHON='$(TORCH)/bin/python' go test -count=1 -vet=off -tags torch -run Torch ./test $(TESTFLAGS)
+# The recipes of docs/jobs.md with the real frameworks and Slurm, which are too large for CI.
+test-jobs: JOBS = $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/crfs-ci/jobs
+test-jobs:
+	[ -e '$(JOBS)/.complete' ] || { micromamba create -q -y -p '$(JOBS)' -c conda-forge \
+		pytorch-cpu transformers accelerate lightning orbax-checkpoint 'jaxlib=*=cpu*' && touch '$(JOBS)/.complete'; }
+	CRFS_JOBS_BIN='$(JOBS)/bin' CRFS_JOB_KILLS=$${CRFS_JOB_KILLS:-20} \
+		go test -count=1 -vet=off -timeout 3h -tags jobs -run 'TestTheRecipe|Torch' ./test $(TESTFLAGS)
 
 test-vm:
 	scripts/test-vm
@@ -91,7 +93,7 @@ lint: C_FILES = $(wildcard cmd/libcrfs/*.c test/testdata/*.c bench/libc/*.c)
 lint: CHECKOUT = $(firstword $(shell pwd -P | cksum))
 lint:
 	@unformatted=$$(gofmt -l .); [ -z "$$unformatted" ] || { echo "run gofmt on: $$unformatted"; exit 1; }
-	go vet -tags guest,compat,torch ./...
+	go vet -tags guest,compat,jobs ./...
 	$(if $(C_FILES),clang-tidy --quiet $(C_FILES) -- $(C_RULES))
 	GOLANGCI_LINT_CACHE="$$PWD/bin/lint-$(CHECKOUT)" GOFLAGS="$$(go env GOFLAGS) -gcflags=./...=-D=$(CHECKOUT)" \
 		golangci-lint run ./...

@@ -50,7 +50,13 @@ func (c *Client) Restore(ctx context.Context, checkpoint, dest string) error {
 //	CommitOnRename string // commit a directory when it is renamed to match this pattern
 //	Copies         int    // of all beneath the parent; 0 is as many as above it
 //	LazyCopies     bool   // a write waits only for the first copy
+//	Writer         string // "dcp", "huggingface", "lammps", "lightning" or "orbax"
+//	Rules          Rules  // those of the Writer, unless they are set
 type Policy = vfs.Policy
+
+// Rules say which names in a parent are a program's checkpoints, and when one is finished.
+// Its fields are the flags of 'crfs policy': Match, Ignore, Ranks, Renamed, LastFile, Pointer and EndMark.
+type Rules = vfs.Rules
 
 // Policy returns the policy of parent.
 func (c *Client) Policy(ctx context.Context, parent string) (Policy, error) {

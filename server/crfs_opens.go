@@ -40,6 +40,7 @@ func (call *crfsCall) checkGrant(grant crfsproto.Grant) error {
 
 func (call *crfsCall) create(args *crfsproto.Create) (xdr.Message, error) {
 	_, entry, err := call.opener(args.ID).Create(call.who, args.At.In, args.At.Name, args.Perm, args.Access)
+	call.opened(entry.Handle, args.Access, err)
 	return &crfsproto.Opened{Grant: call.grant(entry.Handle, args.Access), Attr: entry.Attr}, err
 }
 
@@ -51,7 +52,14 @@ func (call *crfsCall) open(args *crfsproto.Open) (xdr.Message, error) {
 		return nil, syscall.EROFS
 	}
 	_, attr, err := call.opener(args.ID).Open(call.who, args.Handle, args.Access)
+	call.opened(args.Handle, args.Access, err)
 	return &crfsproto.Opened{Grant: call.grant(args.Handle, args.Access), Attr: attr}, err
+}
+
+func (call *crfsCall) opened(file vfs.Handle, access vfs.Access, failure error) {
+	if failure == nil && access&vfs.Write != 0 {
+		call.server.checkpoints.Opened(call.session.export.FS, file)
+	}
 }
 
 // reopen restores an open on the strength of its grant: the file's permissions
@@ -67,7 +75,9 @@ func (call *crfsCall) reopen(held crfsproto.HeldOpen) error {
 func (call *crfsCall) close(args *crfsproto.Close) (xdr.Message, error) {
 	file, err := call.file(args.ID)
 	if err == nil {
-		err = file.Close(args.Outcome)
+		if err = file.Close(args.Outcome); err == nil && file.Access()&vfs.Write != 0 {
+			call.server.checkpoints.Closed(call.session.export.FS, file.Handle())
+		}
 	}
 	if err != nil && !errors.Is(err, syscall.EBADF) {
 		return nil, err

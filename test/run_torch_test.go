@@ -1,12 +1,10 @@
-//go:build torch
+//go:build jobs
 
 package e2e
 
 import (
-	"os"
 	"testing"
 
-	"github.com/crfs/crfs/internal/testenv"
 	"github.com/crfs/crfs/internal/testenv/rig"
 )
 
@@ -22,8 +20,7 @@ for name in "by-name.pt", "by-file.pt":
 `
 
 func TestRunChangesNoByteOfTorch(t *testing.T) {
-	python := os.Getenv("CRFS_TORCH_PYTHON")
-	testenv.Require(t, python != "", "run 'make test-torch'")
+	python := frameworks(t) + "/python"
 	without, with := expectSameFiles(t, func(launch rig.Launch) { launch.Must(t, python, "-c", torchJob) })
 	expectIntercepted(t, with, without.requested*3/4, unbounded)
 }

@@ -185,6 +185,7 @@ type checkpointReport struct {
 	Problem      string    `json:"problem,omitempty"`
 	Copies       int       `json:"copies"`
 	WantedCopies int       `json:"wanted_copies"`
+	LikelyWriter string    `json:"likely_writer,omitempty"`
 	Protected    bool      `json:"protected"`
 }
 
@@ -192,7 +193,7 @@ func reportOf(path string, cp vfs.Checkpoint) checkpointReport {
 	return checkpointReport{
 		Path: path, Name: cp.Name, State: cp.State.String(), Time: time.Unix(0, int64(cp.Time)).UTC(),
 		Files: cp.Files, Bytes: cp.Bytes, DrainedBytes: min(cp.DrainedBytes, cp.Bytes), Copy: cp.Copy, Problem: cp.Problem,
-		Copies: cp.Copies, WantedCopies: cp.WantedCopies, Protected: cp.Protected,
+		Copies: cp.Copies, WantedCopies: cp.WantedCopies, Protected: cp.Protected, LikelyWriter: cp.Writer,
 	}
 }
 
@@ -214,4 +215,16 @@ func (t *task) showDone(verb, path string, cp vfs.Checkpoint) error {
 func (t *task) warn(format string, args ...any) {
 	cmdline.Progress("")
 	fmt.Fprintf(os.Stderr, "crfs: "+format+"\n", args...)
+}
+
+// warnUnmatched points out what a policy should have committed.
+func (t *task) warnUnmatched(unmatched []vfs.Checkpoint) {
+	if len(unmatched) == 0 {
+		return
+	}
+	first, others := unmatched[0], " looks"
+	if len(unmatched) > 1 {
+		others = fmt.Sprintf(" and %d more look", len(unmatched)-1)
+	}
+	t.warn("%s%s finished, but no rule commits that; try 'crfs policy --writer %s %s'", printable(first.Name), others, first.Writer, printable(t.operands[0]))
 }

@@ -14,7 +14,8 @@ func commitCommand() *cli.Command {
 		Usage:     "seal a directory as one checkpoint",
 		ArgsUsage: "DIR [DEST]",
 		Description: `All of DIR is then durable, and writes to it are refused. It can be renamed,
-and rm -r removes it. Committing it again changes nothing.
+and rm -r removes it. Committing it again changes nothing. A file, or a directory
+under a policy with --writer, stays writable: a hidden copy of it is sealed.
 
 The status is 6 if a file is still open for writing, and 5 if one had a failed
 write, lost its writer, or had its writer killed while the commit waited.

@@ -3,7 +3,10 @@ package main
 import (
 	"errors"
 	"fmt"
+	"maps"
+	"slices"
 	"strconv"
+	"strings"
 	"syscall"
 
 	"github.com/urfave/cli/v2"
@@ -17,18 +20,30 @@ func policyCommand() *cli.Command {
 		Name:      "policy",
 		Usage:     "show or change how a directory's checkpoints are committed and kept",
 		ArgsUsage: "PARENT",
-		Description: `The server applies the policy to the directories directly in PARENT. A flag that
-is not given keeps its value.
+		Description: `The server applies the policy to what is directly in PARENT. A flag that is not
+given keeps its value.
+
+With --writer, or rules of your own, each checkpoint is committed when it is
+finished, and the job can still change or remove its own files.
 
 Retention removes only committed checkpoints, never one that waits to drain, and
 none until a newer one has verified.
 
 Examples:
-  crfs policy --keep 3 --commit-on .metadata /ckpt/job
+  crfs policy --writer huggingface --keep 3 /ckpt/job
+  crfs policy --match 'step-*.dat' --end-mark text:END /ckpt/job
   crfs policy --commit-on-rename 'step-*' /ckpt/job
   crfs policy --copies 2 --lazy-copies /ckpt/job
   crfs policy --clear /ckpt/job`,
 		Flags: []cli.Flag{
+			&cli.StringFlag{Name: "writer", Usage: "use the rules for the program `NAME`: " + strings.Join(slices.Sorted(maps.Keys(vfs.Writers)), ", ")},
+			&cli.StringFlag{Name: "match", Usage: "take names that match `GLOBS` (separated by commas) for checkpoints; a % stands for a rank"},
+			&cli.StringFlag{Name: "ignore", Usage: "leave out names that match `GLOBS`"},
+			&cli.IntFlag{Name: "ranks", Usage: "make one checkpoint of the files of `N` ranks"},
+			&cli.BoolFlag{Name: "renamed", Usage: "a checkpoint is finished when it is renamed to its name"},
+			&cli.StringFlag{Name: "last-file", Usage: "a directory is finished when the file `NAME` in it has been written"},
+			&cli.StringFlag{Name: "pointer", Usage: "a checkpoint is finished when the file `NAME` in PARENT names it"},
+			&cli.StringFlag{Name: "end-mark", Usage: "a file is finished when it ends as `FORMAT` does: json, lammps, zip or text:TEXT"},
 			&cli.IntFlag{Name: "keep", DefaultText: "all", Usage: "keep the last `N` checkpoints; 0 keeps all"},
 			&cli.BoolFlag{Name: "prune-drain", Usage: "delete the drained copy of a checkpoint that --keep removes"},
 			&cli.StringFlag{Name: "commit-on", Usage: "commit a directory when a file in it is renamed to `NAME`"},
@@ -43,12 +58,14 @@ Examples:
 }
 
 type policyReport struct {
-	Keep           int    `json:"keep"`
-	PruneDrain     bool   `json:"prune_drain"`
-	CommitOn       string `json:"commit_on"`
-	CommitOnRename string `json:"commit_on_rename"`
-	Copies         int    `json:"copies"`
-	LazyCopies     bool   `json:"lazy_copies"`
+	Keep           int       `json:"keep"`
+	PruneDrain     bool      `json:"prune_drain"`
+	CommitOn       string    `json:"commit_on"`
+	CommitOnRename string    `json:"commit_on_rename"`
+	Copies         int       `json:"copies"`
+	LazyCopies     bool      `json:"lazy_copies"`
+	Writer         string    `json:"writer"`
+	Rules          vfs.Rules `json:"rules"`
 }
 
 func runPolicy(t *task) error {
@@ -63,6 +80,9 @@ func runPolicy(t *task) error {
 	}
 	if reply.Warning != "" {
 		t.warn("%s", reply.Warning)
+	}
+	if listing, err := t.catalog.List(t.Context.Context, t.dir, true); err == nil { // the policy is set whatever comes of this
+		t.warnUnmatched(listing.Unmatched())
 	}
 	p := reply.Policy
 	p.Copies, p.LazyCopies = max(1, reply.Protection.Copies), reply.Protection.Lazy
@@ -80,7 +100,25 @@ func runPolicy(t *task) error {
 		{"keep", keep}, {"prune-drain", fmt.Sprint(p.PruneDrain)},
 		{"commit-on", orNone(p.CommitOn)}, {"commit-on-rename", orNone(p.CommitOnRename)},
 		{"copies", strconv.Itoa(p.Copies)}, {"lazy-copies", fmt.Sprint(p.LazyCopies)},
+		{"writer", orNone(p.Writer)}, {"rules", orNone(flagsOf(p.Rules))},
 	}))
+}
+
+// flagsOf spells rules as they would be given.
+func flagsOf(r vfs.Rules) string {
+	var flags []string
+	for _, flag := range [][2]string{{"match", r.Match}, {"ignore", r.Ignore}, {"last-file", r.LastFile}, {"pointer", r.Pointer}, {"end-mark", r.EndMark}} {
+		if flag[1] != "" {
+			flags = append(flags, fmt.Sprintf("--%s '%s'", flag[0], strings.ReplaceAll(flag[1], "'", `'\''`)))
+		}
+	}
+	if r.Ranks > 0 {
+		flags = append(flags, fmt.Sprint("--ranks ", r.Ranks))
+	}
+	if r.Renamed {
+		flags = append(flags, "--renamed")
+	}
+	return strings.Join(flags, " ")
 }
 
 // amend applies the flags to a policy, and reports whether there were any.
@@ -91,6 +129,22 @@ func (t *task) amend(p vfs.Policy) (_ vfs.Policy, given bool) {
 	}
 	if has("clear") && t.Bool("clear") {
 		p = vfs.Policy{}
+	}
+	if has("writer") {
+		p.Writer, p.Rules, p.CommitOn, p.CommitOnRename = t.String("writer"), vfs.Writers[t.String("writer")], "", ""
+	}
+	for flag, rule := range map[string]*string{
+		"match": &p.Rules.Match, "ignore": &p.Rules.Ignore, "last-file": &p.Rules.LastFile, "pointer": &p.Rules.Pointer, "end-mark": &p.Rules.EndMark,
+	} {
+		if has(flag) {
+			*rule = t.String(flag)
+		}
+	}
+	if has("ranks") {
+		p.Rules.Ranks = t.Int("ranks")
+	}
+	if has("renamed") {
+		p.Rules.Renamed = t.Bool("renamed")
 	}
 	if has("keep") {
 		p.Keep = t.Int("keep")

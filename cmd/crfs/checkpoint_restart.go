@@ -72,7 +72,7 @@ func runLatest(t *task) error {
 		report.InUse = append(report.InUse, reportOf(catalog.Join(parent, cp.Name), cp))
 		t.warn("left %s in place: %s", printable(cp.Name), cp.Problem)
 	}
-	if !catalog.IsVerdict(verdict) {
+	if t.warnUnmatched(choice.Unmatched); !catalog.IsVerdict(verdict) {
 		return verdict
 	}
 	if verdict != nil {
@@ -112,6 +112,7 @@ func runList(t *task) error {
 	if listing.Incomplete != "" {
 		t.warn("the drain may hold more checkpoints: %s", listing.Incomplete)
 	}
+	t.warnUnmatched(listing.Unmatched())
 	reports, rows := []checkpointReport{}, [][]string{{"NAME", "AGE", "FILES", "SIZE", "STATE"}}
 	for _, cp := range listing.Checkpoints {
 		report := reportOf(catalog.Join(t.operands[0], cp.Name), cp)
@@ -123,6 +124,9 @@ func runList(t *task) error {
 			state += ", protected"
 		} else if cp.WantedCopies > 1 && cp.State != vfs.Damaged {
 			state += fmt.Sprintf(", unprotected: %d of %d copies", cp.Copies, cp.WantedCopies)
+		}
+		if cp.Writer != "" {
+			state += " (looks finished: --writer " + cp.Writer + ")"
 		}
 		if cp.Problem != "" {
 			state += " (" + cp.Problem + ")"

@@ -51,6 +51,11 @@ const (
 // Mutates reports whether a read-only export refuses the operation.
 func (op CheckpointOp) Mutates() bool { return op >= OpSetPolicy }
 
+// TakesFile reports whether the operation may be about a file, or a set of files.
+func (op CheckpointOp) TakesFile() bool {
+	return op == OpExamine || op == OpVerify || op == OpCommit || op == OpUncommit || op == OpRestore || op == OpSetAside
+}
+
 // CheckpointRequest is one operation and the arguments that it uses.
 type CheckpointRequest struct {
 	Op     CheckpointOp
@@ -69,6 +74,8 @@ type CheckpointRequest struct {
 	Extended bool
 	// Probe has OpExamine count only copies whose servers have answered in the last Cookie nanoseconds.
 	Probe bool
+	// File, if set, names a file or a set of files in Dir, which the request is then about.
+	File string
 }
 
 // CheckpointReply holds what the operation returns.
@@ -127,6 +134,8 @@ type Checkpoint struct {
 	// Unreadable says that some of its data is only on servers that are away, and
 	// Pending that they may yet answer in time.
 	Unreadable, Pending bool
+	// Writer, with Sizes, is the one whose finished checkpoint this looks like, though no rule has matched it.
+	Writer string
 }
 
 // Policy is what the server does with the directories in one parent.
@@ -137,8 +146,10 @@ type Policy struct {
 	CommitOnRename string // commit a child when it is renamed to match this pattern
 
 	// These are extended.
-	Copies     int  // of all beneath the parent; 0 is as many as above it
-	LazyCopies bool // a write waits only for the first
+	Copies     int    // of all beneath the parent; 0 is as many as above it
+	LazyCopies bool   // a write waits only for the first
+	Writer     string // one of Writers, which gives the Rules unless they are set
+	Rules      Rules
 }
 
 // Verification is the progress or the result of reading a checkpoint through.

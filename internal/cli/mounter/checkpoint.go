@@ -65,6 +65,8 @@ func checkWithin(e *engine.Engine, who vfs.Cred, top vfs.Handle, dir string) err
 		if err != nil {
 			if !within && vfs.Errno(err) == syscall.ENOENT {
 				return outside
+			} else if vfs.Errno(err) == syscall.ENOENT && strings.Contains(name, "%") && name == path.Base(dir) {
+				return nil // a set of files
 			}
 			return err
 		}

@@ -50,6 +50,9 @@ func (c Catalog) SetPolicy(ctx context.Context, parent string, policy vfs.Policy
 	if policy.Copies < 0 || policy.Copies > vfs.MaxCopies {
 		return vfs.CheckpointReply{}, vfs.Errorf(syscall.EINVAL, "a file has from 1 to %d copies", vfs.MaxCopies)
 	}
+	if policy.Rules.Ranks < 0 {
+		return vfs.CheckpointReply{}, vfs.Errorf(syscall.EINVAL, "the number of ranks cannot be negative")
+	}
 	if policy != released {
 		if reply, err := c.Policy(ctx, parent); err != nil || !reply.Extended {
 			return reply, cmp.Or(err, errOlder)
@@ -155,6 +158,11 @@ type Listing struct {
 	Checkpoints []vfs.Checkpoint
 	// Incomplete, if set, says why the drain may hold more.
 	Incomplete string
+}
+
+// Unmatched returns what looks like a known program's finished checkpoint, and no rule has committed.
+func (l Listing) Unmatched() []vfs.Checkpoint {
+	return slices.DeleteFunc(slices.Clone(l.Checkpoints), func(cp vfs.Checkpoint) bool { return cp.Writer == "" })
 }
 
 // List describes the directories in parent.

@@ -1,6 +1,7 @@
 package catalog
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -21,6 +22,8 @@ var (
 // errOvertaken means that a checkpoint went away after it was listed.
 var errOvertaken = errors.New("the checkpoints kept changing")
 
+var errUnmatched = errors.New("nothing has been committed, but some checkpoints look finished; set a policy that fits them, commit one, or remove them")
+
 // attempts bounds how often a choice is made afresh.
 const attempts = 10
 
@@ -28,6 +31,7 @@ const attempts = 10
 type Choice struct {
 	Checkpoint vfs.Checkpoint
 	Skipped    []vfs.Checkpoint // newer ones that are damaged or unreadable, newest first
+	Unmatched  []vfs.Checkpoint // if there is none: what looks finished, and no rule has committed
 	InUse      []vfs.Checkpoint // directories that were not set aside, with why as their Problem
 }
 
@@ -89,7 +93,9 @@ func (c Catalog) choose(ctx context.Context, parent string, verify bool) (choice
 	case missing:
 		return choice, fmt.Errorf("%w: the directory does not exist", ErrNone)
 	}
-	return choice, ErrNone
+	listing, err = c.List(ctx, parent, true)
+	choice.Unmatched = listing.Unmatched()
+	return choice, cmp.Or(err, ErrNone)
 }
 
 // awaitAdoption waits until a new server offers the drain's checkpoints, or has
@@ -148,6 +154,9 @@ func (c Catalog) LatestAlone(ctx context.Context, parent string, verify bool) (c
 		var verdict error
 		if choice, verdict = c.Latest(ctx, parent, verify); !IsVerdict(verdict) {
 			return choice, moves, verdict
+		}
+		if len(choice.Unmatched) > 0 {
+			return choice, moves, errUnmatched
 		}
 		more, inUse, err := c.setAside(ctx, parent, choice.Skipped)
 		choice.InUse = inUse

@@ -21,6 +21,14 @@ func (e *Engine) Checkpoint(ctx context.Context, who vfs.Cred, dirPath, copyPath
 		return vfs.CheckpointReply{}, vfs.Errorf(syscall.EOPNOTSUPP, "a directory or another NFS server has no checkpoints; mount a crfsd or a --store")
 	}
 	dir, err := e.Resolve(who, dirPath+"/")
+	// The name of a set of files has a % for their ranks.
+	if above, name := path.Split(strings.TrimRight(dirPath, "/")); request.Extended && request.Op.TakesFile() &&
+		(errors.Is(err, syscall.ENOTDIR) || errors.Is(err, syscall.ENOENT) && strings.Contains(name, "%")) {
+		if request.File = name; !e.knowsFiles(who) {
+			return vfs.CheckpointReply{}, err
+		}
+		dir, err = e.Resolve(who, above+"/")
+	}
 	if err != nil {
 		return vfs.CheckpointReply{}, err
 	}
@@ -51,4 +59,10 @@ func (e *Engine) Checkpoint(ctx context.Context, who vfs.Cred, dirPath, copyPath
 		request.Cookie += uint64(time.Since(began))
 	}
 	return source.Checkpoint(who, request)
+}
+
+// knowsFiles is false of a server that would take a request about a file for one about its directory.
+func (e *Engine) knowsFiles(who vfs.Cred) bool {
+	reply, err := e.source.(vfs.Checkpointer).Checkpoint(who, vfs.CheckpointRequest{Op: vfs.OpGetPolicy, Dir: e.Root(), Extended: true})
+	return err == nil && reply.Extended
 }

@@ -31,6 +31,7 @@ func (r *CheckpointRequest) Code(c *xdr.Codec) {
 	codePolicy(c, &r.Policy)
 	if isExtended(c, &r.Extended) {
 		c.Bool(&r.Probe)
+		codeName(c, &r.File, vfs.MaxName)
 		codeExtendedPolicy(c, &r.Policy)
 	}
 }
@@ -46,6 +47,11 @@ func isExtended(c *xdr.Codec, extended *bool) bool {
 func codeExtendedPolicy(c *xdr.Codec, p *vfs.Policy) {
 	xdr.Word(c, &p.Copies)
 	c.Bool(&p.LazyCopies)
+	for _, name := range []*string{&p.Writer, &p.Rules.Match, &p.Rules.Ignore, &p.Rules.LastFile, &p.Rules.Pointer, &p.Rules.EndMark} {
+		codeName(c, name, vfs.MaxName)
+	}
+	xdr.Word(c, &p.Rules.Ranks)
+	c.Bool(&p.Rules.Renamed)
 }
 
 // MaxResults bounds the CheckpointReply that answers r.
@@ -89,6 +95,7 @@ func (r *CheckpointReply) Code(c *xdr.Codec) {
 		c.Bool(&cp.Protected)
 		c.Bool(&cp.Unreadable)
 		c.Bool(&cp.Pending)
+		text(c, &cp.Writer)
 	}
 }
 

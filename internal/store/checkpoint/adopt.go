@@ -20,7 +20,7 @@ const (
 
 // adopt builds and seals a checkpoint out of sight, then gives it its name.
 func (s *Service) adopt(ctx context.Context, fs persist.Export, c found) error {
-	known := record{Copy: c.id, DrainedTo: s.drain.String(), Evicted: true, AdoptedOrder: c.Order, AdoptedTime: c.Committed}
+	known := record{Copy: c.id, DrainedTo: s.drain.String(), Evicted: true, AdoptedOrder: c.Order, AdoptedTime: c.Committed, Unit: c.Unit}
 	entries, err := s.drain.Manifest(ctx, c.id)
 	if errors.Is(err, drain.ErrDamaged) {
 		// Leaving it out could tell a job that it has never saved anything.
@@ -57,8 +57,10 @@ func (s *Service) adopt(ctx context.Context, fs persist.Export, c found) error {
 		return err
 	}
 	s.refresh(fs, top)
-	s.counters.adopted.Add(1)
-	return nil
+	if s.counters.adopted.Add(1); known.Unit == "" {
+		return nil
+	}
+	return restoreOriginal(checkpoint{fs, seal, known}, parent)
 }
 
 // placeholder returns an empty directory that the owner of its parent can remove.
@@ -89,7 +91,16 @@ func freeName(fs persist.Export, dir vfs.Handle, name string, order uint64) (str
 // enters no checkpoint, but makes another directory beside one.
 func (s *Service) makeAncestors(fs persist.Export, c found) (vfs.Handle, error) {
 	dir := fs.Root()
-	for _, ancestor := range c.Ancestors {
+	for i := 0; ; i++ {
+		if i < len(c.Policies) {
+			if err := s.adoptPolicy(fs, dir, c.Policies[i]); err != nil {
+				return "", err
+			}
+		}
+		if i == len(c.Ancestors) {
+			return dir, nil
+		}
+		ancestor := c.Ancestors[i]
 		name := string(ancestor.Path)
 		existing, err := fs.Lookup(root, dir, name)
 		if _, sealed := fs.SealOf(existing.Handle); err == nil && isDir(existing.Attr) && !sealed {
@@ -109,15 +120,12 @@ func (s *Service) makeAncestors(fs persist.Export, c found) (vfs.Handle, error) 
 		}
 		dir = made
 	}
-	return dir, nil
 }
 
 // build makes a tree of evicted files at adoptingName in parent, not yet durably.
 func build(fs persist.Export, parent vfs.Handle, id drain.ID, entries []drain.Entry) (vfs.Handle, error) {
-	if remains, err := fs.Lookup(root, parent, adoptingName); err == nil {
-		if err := removeTree(fs, parent, adoptingName, remains); err != nil {
-			return "", err
-		}
+	if err := removeRemains(fs, parent, adoptingName); err != nil {
+		return "", err
 	}
 	fs = unstable(fs)
 	handles := map[drain.Name]vfs.Handle{}

@@ -17,7 +17,7 @@ import (
 const temporaryPrefix = ".crfs-"
 
 func isTemporary(name string) bool {
-	return name == adoptingName || strings.HasPrefix(name, removingPrefix)
+	return name == adoptingName || name == savingName || strings.HasPrefix(name, removingPrefix)
 }
 
 // explain turns the store's refusal to seal a tree into a message with a remedy.
@@ -127,8 +127,8 @@ func (s *Service) noteRefusal(fs persist.Export, dir vfs.Handle, reason string) 
 	}
 }
 
-func (s *Service) clone(fs persist.Export, who vfs.Cred, request vfs.CheckpointRequest) (vfs.Handle, error) {
-	copied, err := fs.Clone(who, request.Dir, request.Into, request.Name, request.Op == vfs.OpSnapshot)
+func (s *Service) clone(fs persist.Export, who vfs.Cred, source vfs.Handle, request vfs.CheckpointRequest) (vfs.Handle, error) {
+	copied, err := fs.Clone(who, source, request.Into, request.Name, request.Op == vfs.OpSnapshot)
 	if errors.Is(err, syscall.EEXIST) {
 		return "", vfs.Errorf(syscall.EEXIST, "%q exists; remove it or choose another name", request.Name)
 	}

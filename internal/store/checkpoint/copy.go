@@ -116,13 +116,17 @@ func (s *Service) placeOf(cp checkpoint) (drain.Place, error) {
 	at, err := cp.fs.Path(cp.seal.Dir)
 	place := drain.Place{
 		Export: drain.Name(cp.fs.Name()), Path: drain.Name(at), Store: s.store.Info().UUID,
-		Order: s.orderOf(cp), Committed: cp.committed().UTC(),
+		Order: s.orderOf(cp), Committed: cp.committed().UTC(), Unit: cp.Unit,
 	}
 	if err != nil {
 		return place, err
 	}
 	dir, names := vfs.Entry{Handle: cp.fs.Root()}, strings.Split(at, "/")
-	for _, name := range names[:len(names)-1] {
+	for i, name := range names {
+		policy, err := encodePolicy(cp.fs, dir.Handle)
+		if place.Policies = append(place.Policies, policy); err != nil || i == len(names)-1 {
+			return place, err
+		}
 		if dir, err = cp.fs.Lookup(root, dir.Handle, name); err != nil {
 			return place, fmt.Errorf("%q is being renamed: %w", at, err)
 		}

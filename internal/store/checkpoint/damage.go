@@ -137,8 +137,14 @@ type holder struct {
 // of a server asks about many of them.
 type fileTable struct {
 	mu     sync.Mutex
-	paths  map[vfs.Handle]string
+	paths  map[fileVersion]string
 	copied map[drain.Name]drain.Entry
+}
+
+// fileVersion tells the original of a saved checkpoint from what the job has made of it since.
+type fileVersion struct {
+	handle  vfs.Handle
+	version uint64
 }
 
 // holdersOf returns the checkpoints that pass a test and have a file's data in the store.
@@ -150,14 +156,14 @@ func (s *Service) holdersOf(file vfs.Handle, test func(*entry) bool) (holders []
 	}
 	// A checkpoint's files were made together, so their numbers rule out most.
 	mayHold := func(e *entry) bool {
-		return test(e) && e.exportIndex.name == fs.Name() && !e.Evicted && (e.contents == nil || e.contents.firstIno <= attr.Ino && attr.Ino <= e.contents.lastIno)
+		return test(e) && e.exportIndex.name == fs.Name() && !e.Evicted && (e.contents == nil || e.Unit != "" || e.contents.firstIno <= attr.Ino && attr.Ino <= e.contents.lastIno)
 	}
 	for _, cp := range s.matching(mayHold) {
 		table := &fileTable{}
 		if known, found, _ := s.fileTables.PeekOrAdd(cp.seal.Sequence, table); found {
 			table = known
 		}
-		if path, err := table.pathOf(cp, file); path != "" {
+		if path, err := table.pathOf(cp, fileVersion{file, attr.Version}); path != "" {
 			holders = append(holders, holder{cp, vfs.Entry{Handle: file, Attr: attr}, path, table})
 		} else if !isGone(err) {
 			failure = errors.Join(failure, err)
@@ -166,13 +172,16 @@ func (s *Service) holdersOf(file vfs.Handle, test func(*entry) bool) (holders []
 	return holders, failure
 }
 
-func (t *fileTable) pathOf(cp checkpoint, file vfs.Handle) (string, error) {
+func (t *fileTable) pathOf(cp checkpoint, file fileVersion) (string, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.paths == nil {
-		paths := map[vfs.Handle]string{}
+		paths := map[fileVersion]string{}
+		for path, twin := range twinsOf(cp) {
+			paths[fileVersion{twin.Handle, twin.Attr.Version}] = path
+		}
 		err := walk(cp.fs, root, cp.seal.Dir, func(path string, entry vfs.Entry) error {
-			paths[entry.Handle] = path
+			paths[fileVersion{entry.Handle, entry.Attr.Version}] = path
 			return nil
 		})
 		if err = cmp.Or(err, cp.checkSealed()); err != nil {

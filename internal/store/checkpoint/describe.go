@@ -1,7 +1,9 @@
 package checkpoint
 
 import (
+	"cmp"
 	"errors"
+	"syscall"
 	"time"
 
 	"github.com/crfs/crfs/internal/vfs"
@@ -18,6 +20,11 @@ var errStopWalk = errors.New("stop the walk")
 
 func (s *Service) examine(fs persist.Export, who vfs.Cred, dir vfs.Handle, request vfs.CheckpointRequest) (vfs.Checkpoint, error) {
 	at, err := locate(fs, dir)
+	if errors.Is(err, syscall.ENOTDIR) { // a file that has been restored
+		if at.parent, at.name, err = fs.NameOf(dir); err == nil {
+			return examineFiles(fs, who, at.parent, at.name)
+		}
+	}
 	if err != nil {
 		return vfs.Checkpoint{}, err
 	}
@@ -28,6 +35,7 @@ func (s *Service) examine(fs persist.Export, who vfs.Cred, dir vfs.Handle, reque
 	described := vfs.Checkpoint{Name: at.name, Time: attr.Mtime}
 	cp, sealed := find(fs, dir)
 	if sealed {
+		described.Name = nameOf(cp, at)
 		s.describe(&described, cp, at)
 		if probe := request.Probe && request.Op == vfs.OpExamine; request.Extended && (request.Sizes || probe) {
 			s.describeCopies(&described, cp, probe, time.Duration(request.Cookie))
@@ -88,16 +96,58 @@ func (s *Service) describeRepaired(described *vfs.Checkpoint, fs persist.Export,
 	}
 }
 
-// list describes a page of the directories in a parent.
+// examineFiles describes a name in a parent that is no checkpoint, and may be a file or a set of files.
+func examineFiles(fs persist.Export, who vfs.Cred, parent vfs.Handle, name string) (vfs.Checkpoint, error) {
+	p, _ := readNote[policy](fs, parent, policyNote) // without it there is no rule for sets
+	u, err := ruleSet{fs, who, parent, p.Rules}.gather(name)
+	described := vfs.Checkpoint{Name: name, Time: u.top.Attr.Mtime, Files: int64(len(u.files))}
+	for _, file := range u.files {
+		described.Bytes += file.Attr.Size
+	}
+	if err == nil && u.top.Attr.Permits(who, vfs.Read) {
+		described.Problem = refusalOf(fs, u.top.Handle)
+	}
+	return described, err
+}
+
+// listOne describes a name in a parent. It leaves out what is neither a checkpoint nor meant
+// to be one, as far as the policy tells, and the originals of saved checkpoints.
+func (s *Service) listOne(sc ruleSet, p policy, name string, entry vfs.Entry, request vfs.CheckpointRequest) (described vfs.Checkpoint, listed bool, err error) {
+	fs, unitName := sc.fs, sc.unitOf(name)
+	if _, sealed := fs.SealOf(entry.Handle); sealed {
+		described, err = s.examine(fs, sc.who, entry.Handle, request)
+		return described, true, err
+	}
+	var writer, likelyName string
+	if request.Extended && request.Sizes && !vfs.IsSetAside(name) {
+		writer, likelyName = likelyWriter(fs, sc.who, sc.parent, p, name, entry)
+	}
+	if cp, saved := s.savedAs(sc.parent, cmp.Or(unitName, likelyName, name)); saved && isIntact(cp, sc.parent) {
+		return described, false, nil
+	}
+	switch {
+	case isDir(entry.Attr) && (sc.Match == "" || unitName != "" || writer != "" || vfs.IsSetAside(name) || fs.WithdrawnByRepair(entry.Handle)):
+		described, err = s.examine(fs, sc.who, entry.Handle, request)
+	case writer != "" || request.Extended && unitName != "" && refusalOf(fs, entry.Handle) != "":
+		described, err = examineFiles(fs, sc.who, sc.parent, cmp.Or(likelyName, unitName))
+	default:
+		return described, false, nil
+	}
+	if described.State == vfs.Uncommitted && described.Problem == "" {
+		described.Writer = writer
+	}
+	return described, true, err
+}
+
+// list describes a page of the checkpoints in a parent, and of what could become one.
 func (s *Service) list(fs persist.Export, who vfs.Cred, request vfs.CheckpointRequest) (page []vfs.Checkpoint, cookie uint64, err error) {
 	started := time.Now()
+	p, _ := readNote[policy](fs, request.Dir, policyNote) // the listing meets the same failure
 	err = children(fs, who, request.Dir, request.Cookie, func(listed vfs.DirEntry, entry vfs.Entry) error {
-		if isDir(entry.Attr) && !isTemporary(listed.Name) {
-			described, err := s.examine(fs, who, entry.Handle, request)
-			if err == nil {
-				described.Name = listed.Name
+		if !isTemporary(listed.Name) {
+			if described, shown, err := s.listOne(ruleSet{fs, who, request.Dir, p.Rules}, p, listed.Name, entry, request); err == nil && shown {
 				page = append(page, described)
-			} else if !isGone(err) {
+			} else if err != nil && !isGone(err) {
 				return err
 			}
 		}

@@ -65,7 +65,7 @@ func (s *Service) beginTransfer(parent vfs.Handle, rank uint64) (checkpoint, *tr
 	}
 	for _, e := range f.toDrain[f.toDrain.search(rank):] {
 		if (e.failure == nil || !now.Before(e.retryAt)) && ix.transfers[e.seal.Sequence] == nil {
-			t := &transfer{copy: cmp.Or(e.Copy, drain.NewID(e.name, e.committed()))}
+			t := &transfer{copy: cmp.Or(e.Copy, drain.NewID(cmp.Or(string(e.Unit), e.name), e.committed()))}
 			ix.transfers[e.seal.Sequence] = t
 			return e.checkpoint, t
 		}

@@ -165,7 +165,7 @@ func (s *Service) evict(ctx context.Context, cp checkpoint) error {
 // read from its own copy. It is not yet durable.
 func evictFiles(cp checkpoint, copied []drain.Entry, resident bool) error {
 	entries := byPath(copied)
-	return walk(cp.fs, root, cp.seal.Dir, func(path string, file vfs.Entry) error {
+	evict := func(path string, file vfs.Entry) error {
 		if !isFile(file.Attr) || file.Attr.Size == 0 {
 			return nil
 		}
@@ -173,7 +173,13 @@ func evictFiles(cp checkpoint, copied []drain.Entry, resident bool) error {
 			return err
 		}
 		return evictFile(cp, file, entries[drain.Name(path)].Origin(cp.Copy))
-	})
+	}
+	for path, twin := range twinsOf(cp) { // they share its data
+		if err := evict(path, twin); err != nil && !isGone(err) && !errors.Is(err, persist.ErrChanged) {
+			return err
+		}
+	}
+	return walk(cp.fs, root, cp.seal.Dir, evict)
 }
 
 func byPath(entries []drain.Entry) map[drain.Name]drain.Entry {

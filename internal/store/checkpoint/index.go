@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/crfs/crfs/internal/store/drain"
@@ -34,6 +35,7 @@ type exportIndex struct {
 	fs        persist.Export
 	name      string
 	readOnly  bool
+	hasRules  atomic.Bool // some policy in it may have
 	maxCopies int
 	count     int
 	// These have data that eviction can drop, now or once they have drained.

@@ -2,9 +2,13 @@ package checkpoint
 
 import (
 	"cmp"
+	"encoding/json"
+	"maps"
 	"path"
+	"slices"
 	"strings"
 	"syscall"
+	"unicode/utf8"
 
 	"github.com/crfs/crfs/internal/vfs"
 	"github.com/crfs/crfs/persist"
@@ -12,17 +16,22 @@ import (
 
 // policy is a parent's note. It lends its setter no rights that they lack.
 type policy struct {
-	Keep           int    `json:"keep,omitempty"`
-	PruneDrain     bool   `json:"prune_drain,omitempty"`
-	CommitOn       []byte `json:"commit_on,omitempty"`
-	CommitOnRename []byte `json:"commit_on_rename,omitempty"`
+	Keep           int       `json:"keep,omitempty"`
+	PruneDrain     bool      `json:"prune_drain,omitempty"`
+	CommitOn       []byte    `json:"commit_on,omitempty"`
+	CommitOnRename []byte    `json:"commit_on_rename,omitempty"`
+	Writer         string    `json:"writer,omitempty"`
+	Rules          vfs.Rules `json:"rules,omitzero"`
 
 	UID    uint32   `json:"uid"`
 	Groups []uint32 `json:"groups"` // the setter's own comes first
 }
 
 func (p policy) public() vfs.Policy {
-	return vfs.Policy{Keep: p.Keep, PruneDrain: p.PruneDrain, CommitOn: string(p.CommitOn), CommitOnRename: string(p.CommitOnRename)}
+	return vfs.Policy{
+		Keep: p.Keep, PruneDrain: p.PruneDrain, CommitOn: string(p.CommitOn), CommitOnRename: string(p.CommitOnRename),
+		Writer: p.Writer, Rules: p.Rules,
+	}
 }
 
 // rights is who may use a directory. A checkpoint's cannot change.
@@ -104,12 +113,40 @@ func checkPolicy(p vfs.Policy) error {
 		return vfs.Errorf(syscall.EINVAL, "%q is not a file's name; give one without a directory", p.CommitOn)
 	case patternErr != nil || strings.Contains(p.CommitOnRename, "/") || len(p.CommitOnRename) > vfs.MaxName:
 		return vfs.Errorf(syscall.EINVAL, "%q is not a pattern for one name; write it like 'step-*'", p.CommitOnRename)
+	case p.Writer != "" && vfs.Writers[p.Writer] == vfs.Rules{}:
+		return vfs.Errorf(syscall.EINVAL, "there is no writer %q; use %s", p.Writer, strings.Join(slices.Sorted(maps.Keys(vfs.Writers)), ", "))
+	case p.Rules != vfs.Rules{} && p.CommitOn+p.CommitOnRename != "":
+		return vfs.Errorf(syscall.EINVAL, "--commit-on and --commit-on-rename seal in place, and cannot be mixed with a writer's rules; add --clear")
+	case !utf8.ValidString(p.Rules.Match + p.Rules.Ignore + p.Rules.LastFile + p.Rules.Pointer + p.Rules.EndMark):
+		return vfs.Errorf(syscall.EINVAL, "a rule must be UTF-8 text")
+	}
+	return checkRules(p.Rules)
+}
+
+func (s *Service) setPolicy(fs persist.Export, who vfs.Cred, request vfs.CheckpointRequest) error {
+	if err := s.changePolicy(fs, who, request); err != nil {
+		return err
+	}
+	s.watches.Remove(request.Dir) // so that the new rules look at what is there
+	// A new server takes the policy from the place of the newest copy.
+	newest := withIndex(s, func(ix *index) *checkpoint {
+		if f := ix.byParent[request.Dir]; f != nil && f.newest != nil && f.newest.drained {
+			return new(f.newest.checkpoint)
+		}
+		return nil
+	})
+	if newest == nil {
+		return nil
+	}
+	if err := s.update(newest, func(r *record) { r.Placed = "" }); !isGone(err) {
+		return err
 	}
 	return nil
 }
 
-func (s *Service) setPolicy(fs persist.Export, who vfs.Cred, request vfs.CheckpointRequest) error {
+func (s *Service) changePolicy(fs persist.Export, who vfs.Cred, request vfs.CheckpointRequest) error {
 	dir, wanted := request.Dir, request.Policy
+	wanted.Rules = cmp.Or(wanted.Rules, vfs.Writers[wanted.Writer])
 	if err := checkPolicy(wanted); err != nil {
 		return err
 	}
@@ -133,14 +170,65 @@ func (s *Service) setPolicy(fs persist.Export, who vfs.Cred, request vfs.Checkpo
 		if err := s.protect(fs, who, parent, vfs.Protection{Copies: wanted.Copies, Lazy: wanted.LazyCopies}); err != nil {
 			return err
 		}
+	} else if wanted.CommitOn+wanted.CommitOnRename == "" { // an older client keeps what it does not know
+		wanted.Writer, wanted.Rules = old.Writer, old.Rules
 	}
 	defer s.retainer.wake(dir)
 	if wanted.Copies, wanted.LazyCopies = 0, false; wanted == (vfs.Policy{}) {
 		return fs.SetNote(dir, policyNote, nil)
 	}
 	const maxGroups = 1024 // to fit a note
-	return writeNote(fs, dir, policyNote, policy{
+	return s.writePolicy(fs, dir, policy{
 		Keep: wanted.Keep, PruneDrain: wanted.PruneDrain, CommitOn: []byte(wanted.CommitOn), CommitOnRename: []byte(wanted.CommitOnRename),
+		Writer: wanted.Writer, Rules: wanted.Rules,
 		UID: who.UID, Groups: append([]uint32{who.GID}, who.Groups[:min(len(who.Groups), maxGroups)]...),
 	})
+}
+
+func (s *Service) writePolicy(fs persist.Export, dir vfs.Handle, p policy) error {
+	if ex := s.exportIndexOf(fs); p.Rules.Match != "" && !ex.hasRules.Load() {
+		if err := writeNote(fs, fs.Root(), rulesNote, true); err != nil {
+			return err
+		}
+		ex.hasRules.Store(true)
+	}
+	return writeNote(fs, dir, policyNote, p)
+}
+
+// drainedPolicy is a directory's policy and copies, as a place in the drain has them.
+type drainedPolicy struct {
+	Policy     *policy `json:"policy,omitempty"`
+	Copies     int     `json:"copies,omitempty"`
+	LazyCopies bool    `json:"lazy_copies,omitempty"`
+}
+
+func encodePolicy(fs persist.Export, dir vfs.Handle) (json.RawMessage, error) {
+	p, err := readNote[*policy](fs, dir, policyNote)
+	own, _, protectionErr := fs.Protection(dir)
+	if err = cmp.Or(err, protectionErr); err != nil {
+		return nil, err
+	}
+	return json.Marshal(drainedPolicy{p, own.Copies, own.Lazy})
+}
+
+// adoptPolicy gives a directory what it had in another store, unless it has been given a policy here.
+func (s *Service) adoptPolicy(fs persist.Export, dir vfs.Handle, encoded json.RawMessage) error {
+	s.records.Lock()
+	defer s.records.Unlock()
+	var old drainedPolicy
+	now, err := encodePolicy(fs, dir)
+	adopted, noteErr := readNote[bool](fs, dir, adoptedPolicyNote)
+	if err = cmp.Or(err, noteErr); err != nil || adopted || string(now) != "{}" {
+		return err
+	}
+	if err := json.Unmarshal(encoded, &old); err != nil {
+		return err
+	}
+	if s.census != nil && (old.Copies > 0 || old.LazyCopies) {
+		err = fs.Protect(dir, vfs.Protection{Copies: min(old.Copies, s.exportIndexOf(fs).maxCopies), Lazy: old.LazyCopies})
+	}
+	if old.Policy != nil && checkPolicy(old.Policy.public()) == nil {
+		err = cmp.Or(err, s.writePolicy(fs, dir, *old.Policy))
+	}
+	return cmp.Or(err, writeNote(unstable(fs), dir, adoptedPolicyNote, true))
 }

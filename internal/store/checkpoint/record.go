@@ -14,12 +14,13 @@ import (
 
 // The keys of the notes, which hold JSON.
 const (
-	recordNote        = "checkpoint" // on a checkpoint
-	policyNote        = "policy"     // on a parent
-	refusalNote       = "refusal"    // on a directory that stayed uncommitted: why
-	adoptionNote      = "adoption"   // on an export's root
-	pendingDeleteNote = "loose/"     // likewise, with the ID of a copy to delete once nothing needs it
-	unplacedNote      = "unplaced/"  // likewise, with the ID of a copy whose place cannot be read
+	recordNote        = "checkpoint"     // on a checkpoint
+	policyNote        = "policy"         // on a parent
+	adoptedPolicyNote = "adopted-policy" // likewise, once the newest copy beneath it has given its own
+	refusalNote       = "refusal"        // on a directory that stayed uncommitted: why
+	adoptionNote      = "adoption"       // on an export's root
+	pendingDeleteNote = "loose/"         // likewise, with the ID of a copy to delete once nothing needs it
+	unplacedNote      = "unplaced/"      // likewise, with the ID of a copy whose place cannot be read
 )
 
 var errWithdrawn = errors.New("the checkpoint has been withdrawn")
@@ -30,8 +31,11 @@ type record struct {
 	Sequence uint64   `json:"sequence"`
 	Sealed   vfs.Time `json:"sealed"`
 
-	Damage   drain.Name `json:"damage,omitempty"`
-	Lost     bool       `json:"lost,omitempty"` // it is empty, and stands for a copy whose manifest is damaged
+	Damage drain.Name `json:"damage,omitempty"`
+	Lost   bool       `json:"lost,omitempty"` // it is empty, and stands for a copy whose manifest is damaged
+	// Unit is the job's own name for a saved checkpoint. Joined says that a newer one has all its files.
+	Unit     drain.Name `json:"unit,omitempty"`
+	Joined   bool       `json:"joined,omitempty"`
 	Removing bool       `json:"removing,omitempty"`
 
 	Copy      drain.ID   `json:"copy,omitempty"`       // chosen before the first byte leaves

@@ -16,6 +16,8 @@ func (s *Service) buildIndex() {
 		beneath: map[step]map[*entry]struct{}{}, transfers: map[uint64]*transfer{}, withdrawals: s.store.Withdrawals(),
 	}
 	for _, e := range s.exports {
+		hasRules, _ := readNote[bool](e.fs, e.fs.Root(), rulesNote) // the root is there
+		e.hasRules.Store(hasRules)
 		for _, seal := range e.fs.Seals() {
 			s.refresh(e.fs, seal.Dir)
 		}

@@ -38,7 +38,7 @@ func (s *Service) retainParent(ctx context.Context, parent vfs.Handle) error {
 	fs := f.exportIndex.fs
 	attr, err := fs.GetAttr(root, parent)
 	p, noteErr := readNote[policy](fs, parent, policyNote)
-	if err = cmp.Or(err, noteErr); err == nil && p.Keep > 0 {
+	if err = cmp.Or(err, noteErr); err == nil && (p.Keep > 0 || p.Rules.Match != "") {
 		if !f.swept {
 			err = s.finishRemovals(fs, parent)
 		}
@@ -98,10 +98,41 @@ func (s *Service) expired(parent vfs.Entry, p policy) (newest checkpoint, expire
 	return f.last(func(e *entry) bool { return governed(e) && e.whole }).checkpoint, expired
 }
 
+// abandoned is expired for the saved checkpoints whose names the job has removed,
+// or that a later one has taken in. Whatever the policy keeps, they last only until there is a newer one.
+func (s *Service) abandoned(parent vfs.Entry, p policy) (newest checkpoint, abandoned []checkpoint) {
+	if p.Rules.Match == "" {
+		return newest, nil
+	}
+	s.index.mu.Lock()
+	if f := s.index.byParent[parent.Handle]; f != nil && f.newest != nil {
+		newest = f.newest.checkpoint
+		newestCopy := f.last(func(e *entry) bool { return p.PruneDrain && e.whole && e.drained })
+		for _, e := range f.members[:f.members.search(f.newest.rank)] {
+			if e.Unit != "" && !e.hidden() && (e.Joined || !e.waiting) && e != newestCopy && p.governs(parent.Attr, e.rights) {
+				abandoned = append(abandoned, e.checkpoint)
+			}
+		}
+	}
+	s.index.mu.Unlock()
+	return newest, slices.DeleteFunc(abandoned, func(cp checkpoint) bool {
+		first, err := cp.fs.ReadDir(root, cp.seal.Dir, 0, 1)
+		if err == nil && len(first.Entries) > 0 {
+			_, err = cp.fs.Lookup(root, parent.Handle, first.Entries[0].Name)
+		}
+		return !cp.Joined && !errors.Is(err, syscall.ENOENT)
+	})
+}
+
 // retain removes nothing until it has seen that a checkpoint which stays is whole.
 func (s *Service) retain(ctx context.Context, dir vfs.Entry, p policy) error {
 	parent := dir.Handle
-	newest, expired := s.expired(dir, p)
+	newest, expired := s.abandoned(dir, p)
+	if len(expired) > 0 { // first, so that they are not counted as kept
+		defer s.retainer.wakeAfter(parent, protectionPoll)
+	} else if p.Keep > 0 {
+		newest, expired = s.expired(dir, p)
+	}
 	if expired = s.spareUntilProtected(newest.fs, dir, p, expired); len(expired) == 0 {
 		return nil
 	}
@@ -170,6 +201,11 @@ func (s *Service) remove(cp checkpoint, parent vfs.Handle, prune bool) error {
 	}
 	if err := s.update(&cp, func(r *record) { r.Removing = true }); err != nil {
 		return err
+	}
+	if cp.Unit != "" {
+		if err := s.removeOriginal(cp, parent); err != nil {
+			return err
+		}
 	}
 	if prune && cp.Copy != "" {
 		if err := scheduleDelete(cp.fs, cp.Copy); err != nil {

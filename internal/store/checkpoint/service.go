@@ -83,6 +83,7 @@ type Service struct {
 
 	drainer, retainer        *worker // by parent
 	measurer                 *worker // by checkpoint
+	saver                    *worker // by parent
 	healer                   *worker // by file
 	scanner, pruner, evictor *worker
 	index                    index
@@ -96,6 +97,7 @@ type Service struct {
 	waits        *lru.Cache[commitID, waitingCommit]
 	fileTables   *lru.Cache[uint64, *fileTable] // by the seal's sequence
 	surveys      *lru.Cache[uint64, survey]     // likewise
+	watches      *lru.Cache[vfs.Handle, *watch] // by parent
 	knownDamage  *lru.Cache[vfs.Handle, struct{}]
 	unreadable   *lru.Cache[drain.ID, struct{}] // copies that have been logged as such
 	drainStatus  atomic.Pointer[drainStatus]
@@ -137,6 +139,7 @@ func Start(store *persist.Store, exports []Export, config Config) (*Service, err
 	s.retainer, s.measurer = s.newWorker("retention", s.retainParent), s.newWorker("measuring", s.measureAhead)
 	s.healer = s.newWorker("healing", s.heal)
 	s.fileTables, _ = lru.New[uint64, *fileTable](keptFileTables) // the size is valid
+	s.saver, s.watches = s.newWorker("committing", s.saveDue), newCache[vfs.Handle, *watch]()
 	s.buildIndex()
 	store.SetTier(s)
 	adopting := s.anyAdoption(func(a adoption) bool { return !a.Done })
@@ -160,7 +163,7 @@ func Start(store *persist.Store, exports []Export, config Config) (*Service, err
 
 // workers returns each with its runners.
 func (s *Service) workers() map[*worker]int {
-	return map[*worker]int{s.scanner: 1, s.pruner: 1, s.evictor: 1, s.drainer: drainRunners, s.retainer: retentionRunners, s.measurer: measureRunners, s.healer: healRunners}
+	return map[*worker]int{s.scanner: 1, s.pruner: 1, s.evictor: 1, s.drainer: drainRunners, s.retainer: retentionRunners, s.measurer: measureRunners, s.healer: healRunners, s.saver: retentionRunners}
 }
 
 func newCache[K comparable, V any]() *lru.Cache[K, V] {
@@ -202,45 +205,73 @@ func (s *Service) Serve(fs persist.Export, once persist.Request, who vfs.Cred, r
 		}
 	}
 	s.runTriggers(fs, request)
-	dir, inUse := request.Dir, ""
 	switch request.Op {
 	case vfs.OpList:
+		s.catchUp(fs, request.Dir)
 		reply.Checkpoints, reply.Cookie, err = s.list(fs, who, request)
-		return reply, err
-	case vfs.OpVerify:
-		reply.Verification, reply.Cookie, err = s.pollVerification(fs, who, request)
-		return reply, err
-	case vfs.OpSetPolicy:
-		if err := s.setPolicy(fs, who, request); err != nil {
-			return reply, err
+	case vfs.OpSetPolicy, vfs.OpGetPolicy:
+		if request.Op == vfs.OpSetPolicy {
+			err = s.setPolicy(fs, who, request)
 		}
-		fallthrough
-	case vfs.OpGetPolicy:
-		err = s.describePolicy(&reply, fs, dir)
-		return reply, err
-	case vfs.OpExamine:
-	case vfs.OpCommit:
+		if err == nil {
+			s.catchUp(fs, request.Dir)
+			err = s.describePolicy(&reply, fs, request.Dir)
+		}
+	default:
+		err = s.serveOne(&reply, fs, once, who, request)
+	}
+	return reply, err
+}
+
+// serveOne answers a request about one checkpoint, or about what could become one.
+func (s *Service) serveOne(reply *vfs.CheckpointReply, fs persist.Export, once persist.Request, who vfs.Cred, request vfs.CheckpointRequest) error {
+	n, err := s.resolve(fs, who, request, request.Op == vfs.OpCommit || request.Op == vfs.OpSetAside)
+	if err != nil {
+		return err
+	}
+	dir, inUse, isSaved := n.dir, "", n.saved.Unit != ""
+	switch {
+	case request.Op == vfs.OpCommit && !isSaved && (dir == "" || policyOver(fs, dir).Rules.Match != ""):
+		dir, err = s.saveNamed(fs, who, n)
+		s.awaitRetention(fs, dir)
+	case dir == "" && request.Op == vfs.OpVerify:
+		err = errNotCommitted
+	case dir == "" || request.Op == vfs.OpExamine || request.Op == vfs.OpCommit && isSaved:
+	case request.Op == vfs.OpVerify:
+		request.Dir = dir
+		reply.Verification, reply.Cookie, err = s.pollVerification(fs, who, request)
+		return err
+	case request.Op == vfs.OpCommit:
 		err = s.tryExplicitCommit(fs.In(once), who, request)
 		s.awaitRetention(fs, dir)
-	case vfs.OpUncommit:
+	case request.Op == vfs.OpUncommit && isSaved:
+		dir, err = "", s.unsave(fs.In(once), who, n.saved)
+	case request.Op == vfs.OpUncommit:
 		err = s.uncommit(fs.In(once), who, dir)
-	case vfs.OpSnapshot, vfs.OpRestore:
-		dir, err = s.clone(fs.In(once), who, request)
-	case vfs.OpSetAside:
+	case request.Op == vfs.OpRestore && isSaved:
+		dir, err = s.clone(fs.In(once), who, sourceOf(n.saved), request)
+	case request.Op == vfs.OpSnapshot || request.Op == vfs.OpRestore:
+		dir, err = s.clone(fs.In(once), who, request.Dir, request)
+	case request.Op == vfs.OpSetAside:
 		inUse, err = s.setAside(fs, once, who, dir, request.Probe)
 	default:
 		err = syscall.EOPNOTSUPP
 	}
 	if err != nil {
-		return reply, err
+		return err
 	}
-	described, err := s.examine(fs, who, dir, request)
-	if request.Op.Mutates() && vfs.Errno(err) == syscall.ESTALE {
+	var described vfs.Checkpoint
+	if dir == "" {
+		described, err = examineFiles(fs, who, n.parent, n.name)
+	} else {
+		described, err = s.examine(fs, who, dir, request)
+	}
+	if request.Op.Mutates() && isGone(err) {
 		err = nil // the change was made, and someone has removed the directory since
 	}
 	if request.Op == vfs.OpSetAside && described.State == vfs.Uncommitted {
 		described.Problem = inUse
 	}
 	reply.Checkpoints = []vfs.Checkpoint{described}
-	return reply, err
+	return err
 }

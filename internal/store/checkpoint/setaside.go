@@ -24,7 +24,8 @@ func (s *Service) setAside(fs persist.Export, once persist.Request, who vfs.Cred
 		return "", err
 	}
 	if _, sealed := fs.SealOf(dir); !sealed {
-		if s.holdsCheckpoints(dir) {
+		// Under rules nothing is in the job's way, and the directory may hold its logs.
+		if s.holdsCheckpoints(dir) || policyOver(fs, dir).Rules.Match != "" && refusalOf(fs, dir) == "" {
 			return "", nil
 		}
 		if inUse, err = s.whyInUse(fs, dir, attr.Permits(who, vfs.Read|vfs.Execute)); inUse != "" || err != nil {

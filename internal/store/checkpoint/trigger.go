@@ -98,6 +98,10 @@ func (s *Service) Rename(fs persist.Export, who vfs.Cred, fromDir vfs.Handle, fr
 	}
 	fs = fs.In(persist.Request{}) // what follows is no part of the rename's request
 	s.followRename(fs, moved.Handle, toDir, to)
+	if sc, p, top, depth := s.governed(fs, toDir, to); top != "" {
+		s.written(sc, p, top, to, depth, true)
+	}
+	s.Removed(fs, fromDir)
 	if !isDir(moved.Attr) {
 		if string(policyOver(fs, toDir).CommitOn) == to && toDir != fs.Root() {
 			s.trigger(fs, who, toDir)

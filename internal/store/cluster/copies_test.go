@@ -273,3 +273,23 @@ func TestEphemeralServersComeAndGoAndLeaveNoRecord(t *testing.T) {
 		}
 	})
 }
+
+func TestAServerThatDiesAsItIsRetiredIsRebuiltAndRetired(t *testing.T) {
+	for _, force := range []bool{false, true} {
+		inWorld(t, 3, func(t *testing.T, w *world, data []*host) {
+			w.protect(vfs.Protection{Copies: 2})
+			w.put("f")
+			id := holders(w.file("f"))[0]
+			if !force {
+				ok(t, w.name.cluster.Retire(id, false))
+			}
+			if w.stop(data[id-1]); force {
+				ok(t, w.name.cluster.Retire(id, true))
+				w.expect(id, cluster.Retired)
+			}
+			pass(3 * time.Second)
+			w.expect(id, cluster.Retired)
+			w.expectCopies("f", 2)
+		})
+	}
+}

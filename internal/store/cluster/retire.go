@@ -21,7 +21,7 @@ func (c *Cluster) Retire(id vfs.ServerID, force bool) error {
 		return vfs.Errorf(syscall.ENODEV, "the cluster has no data server %d", id)
 	}
 	m := found[0]
-	if c.stateOf(id) == Away { // it may only not have been asked yet, and must not be given up for that
+	if !c.stateOf(id).lost() { // it may have only just come or gone
 		c.sync(m)
 	}
 	held := c.placement.Holding(id)
@@ -113,13 +113,13 @@ func (c *Cluster) leave(args *crfsproto.Leave) (crfsproto.Handover, error) {
 	return h, nil
 }
 
-// forgetEphemeral drops the records of ephemeral servers that have gone and that no
-// file needs. The one with the highest number stays, so that none is used again.
-func (c *Cluster) forgetEphemeral() error {
+// forgetGone retires the servers that are away and that no file needs, if they are retiring or
+// ephemeral. It drops the records of the latter, bar the highest number, so that none is used again.
+func (c *Cluster) forgetGone() error {
 	all := c.all(func(*member) bool { return true })
 	for i, m := range all {
 		var gone bool
-		c.locked(func() { gone = m.Ephemeral && !m.up && !c.standingOf(m).stays })
+		c.locked(func() { gone = !m.up && (m.State == Retiring || m.Ephemeral && !c.standingOf(m).stays) })
 		if !gone || c.placement.Holding(m.id).Copies > 0 {
 			continue
 		}

@@ -200,7 +200,7 @@ func (c *Cluster) tidy() {
 	c.background.Go(func() {
 		for chans.Sleep(c.life.Done(), syncEvery) {
 			c.grants.expire()
-			if err := c.forgetEphemeral(); err != nil && c.life.Err() == nil {
+			if err := c.forgetGone(); err != nil && c.life.Err() == nil {
 				c.log.Warn("cannot forget a data server", "error", err)
 			}
 		}

@@ -112,6 +112,10 @@ type Place struct {
 	Store     string    `json:"store"`               // the UUID of the store that committed it
 	Order     uint64    `json:"order"`               // greater for a later commit
 	Committed time.Time `json:"committed"`
+	// Unit is the job's own name for a checkpoint that is saved under a hidden one.
+	Unit Name `json:"unit,omitempty"`
+	// Policies are those of the export's top and of each ancestor, in the checkpoint service's own form.
+	Policies []json.RawMessage `json:"policies,omitempty"`
 }
 
 // envelope is the form of a manifest and of a place. Sum covers Content

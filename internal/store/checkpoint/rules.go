@@ -1,0 +1,286 @@
+package checkpoint
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"path"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+
+	"github.com/crfs/crfs/internal/vfs"
+	"github.com/crfs/crfs/persist"
+)
+
+const (
+	// maxUnitName leaves room, within the length of one name, for the hidden directory before it.
+	maxUnitName = 200
+	maxRanks    = 1 << 20
+	// rankMark stands for the ranks in the name of a set of files.
+	rankMark = "%"
+	// begunNote is when a file was last opened for writing. A LAMMPS base file is opened before its ranks' files.
+	begunNote = "begun"
+)
+
+// errUnwritten means that a checkpoint is still to be written, or that a name is none.
+var errUnwritten = errors.New("it is not finished")
+
+func checkRules(r vfs.Rules) error {
+	for pattern := range strings.SplitSeq(r.Match+","+r.Ignore, ",") {
+		if _, err := path.Match(pattern, ""); err != nil || strings.Contains(pattern, "/") {
+			return vfs.Errorf(syscall.EINVAL, "%q is not a pattern for one name; write it like 'step-*'", pattern)
+		}
+	}
+	for _, name := range []string{r.LastFile, r.Pointer} {
+		if name != "" && (vfs.CheckName(name) != nil || vfs.IsDots(name)) {
+			return vfs.Errorf(syscall.EINVAL, "%q is not a file's name; give one without a directory", name)
+		}
+	}
+	switch {
+	case r == vfs.Rules{}:
+	case r.Match == "":
+		return vfs.Errorf(syscall.EINVAL, "say which names are checkpoints, with --match or --writer")
+	case !r.Renamed && r.LastFile == "" && r.Pointer == "" && r.EndMark == "":
+		return vfs.Errorf(syscall.EINVAL, "a close alone does not show that a checkpoint is finished; add --renamed, --last-file, --pointer or --end-mark")
+	case r.EndMark != "" && endMarkOf(r.EndMark) == nil:
+		return vfs.Errorf(syscall.EINVAL, "there is no end mark %q; use %s or %sTEXT", r.EndMark, strings.Join(slices.Sorted(maps.Keys(endMarks)), ", "), textMark)
+	case r.Ranks < 0 || r.Ranks > maxRanks || r.Ranks > 0 != strings.Contains(r.Match, rankMark):
+		return vfs.Errorf(syscall.EINVAL, "a set of files needs both a %% in --match, for the rank, and --ranks of up to %d", maxRanks)
+	}
+	return nil
+}
+
+func matchesAny(patterns, name string) bool {
+	return slices.ContainsFunc(strings.Split(patterns, ","), func(pattern string) bool {
+		matches, _ := path.Match(strings.TrimSpace(pattern), name) // checkRules has seen it
+		return matches
+	})
+}
+
+// ruleSet is a parent and the rules for what is in it.
+type ruleSet struct {
+	fs     persist.Export
+	who    vfs.Cred
+	parent vfs.Handle
+	vfs.Rules
+}
+
+func (sc ruleSet) matches(name string) bool {
+	own := strings.HasPrefix(name, temporaryPrefix) || vfs.IsSetAside(name) || name == sc.Pointer
+	return !own && len(name) <= maxUnitName && matchesAny(sc.Match, name) && !matchesAny(sc.Ignore, name)
+}
+
+var rankField = regexp.MustCompile(`base|[0-9]+`)
+
+// unitOf returns the name of the checkpoint that a name in the parent is, or is part of, or "".
+func (sc ruleSet) unitOf(name string) string {
+	if sc.Ranks > 0 || sc.EndMark == "lammps" {
+		for _, at := range rankField.FindAllStringIndex(name, -1) {
+			if set := name[:at[0]] + rankMark + name[at[1]:]; sc.matches(set) && slices.Contains(sc.namesOf(set), name) {
+				return set
+			}
+		}
+	}
+	if sc.matches(name) && !strings.Contains(name, rankMark) {
+		return name
+	}
+	return ""
+}
+
+// namesOf returns the names in the parent that a checkpoint should have.
+func (sc ruleSet) namesOf(unit string) (names []string) {
+	before, after, isSet := strings.Cut(unit, rankMark)
+	if !isSet {
+		return []string{unit}
+	}
+	ranks := sc.Ranks
+	if base, err := sc.fs.Lookup(sc.who, sc.parent, before+"base"+after); ranks == 0 && err == nil && isFile(base.Attr) {
+		if ranks = min(lammpsRanks(contentOf(sc.fs, sc.who, base)), maxRanks); ranks > 0 {
+			names = append(names, before+"base"+after)
+		}
+	}
+	// Rank 0's name shows whether the numbers are padded.
+	digits := 1
+	for width := 2; width <= 8 && sc.Ranks > 0; width++ {
+		if _, err := sc.fs.Lookup(sc.who, sc.parent, before+strings.Repeat("0", width)+after); err == nil {
+			digits = width
+		}
+	}
+	for rank := range ranks {
+		names = append(names, fmt.Sprintf("%s%0*d%s", before, digits, rank, after))
+	}
+	return names
+}
+
+// unit is what would be one checkpoint, as it was at a moment.
+type unit struct {
+	name  string
+	names []string             // in the parent
+	files map[string]vfs.Entry // all but directories, by their paths from the parent
+	top   vfs.Entry            // the first name's
+}
+
+// gather starts from the last rank, which is likeliest to be missing.
+func gather(fs persist.Export, who vfs.Cred, parent vfs.Handle, name string, names []string) (u unit, err error) {
+	u = unit{name: name, names: names, files: map[string]vfs.Entry{}}
+	for _, member := range slices.Backward(names) {
+		if u.top, err = fs.Lookup(who, parent, member); err != nil {
+			return u, err
+		}
+		err = walk(fs, who, u.top.Handle, func(at string, entry vfs.Entry) error {
+			if !isDir(entry.Attr) {
+				u.files[path.Join(member, at)] = entry
+			}
+			return nil
+		})
+		if err != nil {
+			return u, err
+		}
+	}
+	if len(names) == 0 || !isDir(u.top.Attr) && !isFile(u.top.Attr) {
+		return u, syscall.ENOENT
+	}
+	return u, nil
+}
+
+func (sc ruleSet) gather(name string) (unit, error) {
+	return gather(sc.fs, sc.who, sc.parent, name, sc.namesOf(name))
+}
+
+// changed returns the greatest version of its files, which is when the last one was written.
+func (u unit) changed() (version uint64) {
+	for _, file := range u.files {
+		version = max(version, file.Attr.Version)
+	}
+	return version
+}
+
+// keeps reports whether u has every file of an older one, unchanged. A clone has its source's version.
+func (u unit) keeps(older unit) bool {
+	for at, file := range older.files {
+		if now, has := u.files[at]; !has || now.Attr.Version != file.Attr.Version {
+			return false
+		}
+	}
+	return true
+}
+
+func (u unit) equals(other unit) bool { return len(u.files) == len(other.files) && u.keeps(other) }
+
+// checkClosed refuses a unit whose writers are still at work, or did not finish.
+func (u unit) checkClosed(export persist.Export) (open error) {
+	for at, file := range u.files {
+		err := export.Unfinished(file.Handle)
+		// A temporary file of a killed run outlasts the run that writes the checkpoint again.
+		if name := path.Base(at); err == nil || isDir(u.top.Attr) && strings.HasPrefix(name, ".tmp") && !errors.Is(err, persist.ErrOpenForWriting) {
+			continue
+		}
+		if err = explain(&fs.PathError{Path: at, Err: err}); !errors.Is(err, vfs.ErrStillOpen) {
+			return err
+		}
+		open = err
+	}
+	return open
+}
+
+// checkWritten applies the rules that can be told from a unit's contents.
+func (sc ruleSet) checkWritten(u unit) error {
+	marked := u.files
+	if isDir(u.top.Attr) || sc.LastFile != "" {
+		at := path.Join(u.name, sc.LastFile)
+		last, has := u.files[at]
+		if marked = nil; has {
+			marked = map[string]vfs.Entry{at: last}
+		} else if sc.LastFile != "" || !sc.Renamed && sc.Pointer == "" {
+			return errUnwritten
+		}
+	}
+	for at, file := range u.files {
+		c := contentOf(sc.fs, sc.who, file)
+		var err error
+		switch _, needsMark := marked[at]; {
+		case !isFile(file.Attr) || sc.EndMark == "":
+		case sc.EndMark == "lammps" && len(u.names) == 1 && (!c.startsWith(lammpsMagic) || lammpsRanks(c) > 0):
+			err = cmp.Or(c.err, errUnwritten) // a log, a dump, or a rank's file whose base is yet to come
+		case needsMark:
+			err = c.checkEnd(at, sc.EndMark)
+		case c.startsWith(zipStart): // a slow rank may have been told to stop
+			err = c.checkEnd(at, "zip")
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// checkOneRound refuses a set in which some rank's file is still that of an earlier save.
+func (sc ruleSet) checkOneRound(u, saved unit) error {
+	if len(u.names) == 1 {
+		return nil
+	}
+	begun, _ := readNote[uint64](sc.fs, u.top.Handle, begunNote) // without it, only the saved one can tell
+	for at, file := range u.files {
+		if file.Attr.Version < begun || file.Attr.Version == saved.files[at].Attr.Version {
+			return errUnwritten
+		}
+	}
+	return nil
+}
+
+var digitRun = regexp.MustCompile(`[0-9]+`)
+
+// pointed returns the checkpoint that the pointer file names, in full or by its number, or "".
+func (sc ruleSet) pointed() (found string) {
+	pointer, err := sc.fs.Lookup(sc.who, sc.parent, sc.Pointer)
+	if err != nil || !isFile(pointer.Attr) || sc.fs.Unfinished(pointer.Handle) != nil {
+		return ""
+	}
+	text := path.Base(strings.TrimSpace(string(contentOf(sc.fs, sc.who, pointer).head(persist.MaxPathBytes))))
+	if _, err := sc.fs.Lookup(sc.who, sc.parent, text); err == nil && !vfs.IsDots(text) {
+		return sc.unitOf(text)
+	}
+	number, err := strconv.ParseUint(text, 10, 64)
+	if err != nil {
+		return ""
+	}
+	_ = children(sc.fs, sc.who, sc.parent, 0, func(listed vfs.DirEntry, _ vfs.Entry) error { // one that is gone has none
+		unit := sc.unitOf(listed.Name)
+		if runs := digitRun.FindAllString(unit, -1); len(runs) > 0 && strings.TrimLeft(runs[len(runs)-1], "0") == strings.TrimLeft(fmt.Sprint(number), "0") {
+			found = unit
+		}
+		return nil
+	})
+	return found
+}
+
+// likelyWriter returns the program whose finished checkpoint a name looks like, if the
+// policy is not for that program, and the name of that checkpoint.
+func likelyWriter(fs persist.Export, who vfs.Cred, parent vfs.Handle, p policy, name string, entry vfs.Entry) (writer, unitName string) {
+	for _, writer := range slices.Sorted(maps.Keys(vfs.Writers)) {
+		sc := ruleSet{fs, who, parent, vfs.Writers[writer]}
+		if isDir(entry.Attr) != (sc.LastFile != "") || sc.Rules == p.Rules || sc.LastFile != "" && sc.LastFile == string(p.CommitOn) {
+			continue
+		}
+		if isDir(entry.Attr) {
+			if _, err := fs.Lookup(who, entry.Handle, sc.LastFile); err != nil {
+				continue
+			}
+		} else if _, evicted, _ := originOf(fs, entry.Handle); evicted || !isFile(entry.Attr) {
+			continue
+		}
+		unitName = sc.unitOf(name)
+		if names := sc.namesOf(unitName); unitName == "" || names[0] != name {
+			continue
+		}
+		if u, err := sc.gather(unitName); err == nil && u.checkClosed(fs) == nil && sc.checkWritten(u) == nil {
+			return writer, unitName
+		}
+	}
+	return "", ""
+}

@@ -1,0 +1,223 @@
+package checkpoint
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/crfs/crfs/internal/vfs"
+	"github.com/crfs/crfs/persist"
+)
+
+// Notes of the rules' work.
+const (
+	rulesNote = "rules" // on an export's root, once any policy in it has had rules
+	savedNote = "saved" // on a parent: the greatest version that they have saved
+)
+
+// watch is a parent's checkpoints whose rule has fired, and that wait for their writers or for room.
+type watch struct {
+	mu       sync.Mutex // held over a save, which only its own parent's job waits for
+	fs       persist.Export
+	due      map[string]unit // with the files that were closed at the time
+	caughtUp bool            // with what was finished before this server started
+}
+
+func (s *Service) watchOf(fs persist.Export, parent vfs.Handle) *watch {
+	w := &watch{fs: fs.In(persist.Request{}), due: map[string]unit{}}
+	if known, found, _ := s.watches.PeekOrAdd(parent, w); found {
+		s.watches.Get(parent)
+		return known
+	}
+	return w
+}
+
+// governed finds the nearest parent with rules above a name, and returns the name in it that leads there.
+func (s *Service) governed(fs persist.Export, dir vfs.Handle, name string) (sc ruleSet, p policy, top string, depth int) {
+	if ex := s.exportIndexOf(fs); ex == nil || !ex.hasRules.Load() {
+		return sc, p, "", 0
+	}
+	for fs = fs.In(persist.Request{}); ; depth++ {
+		var err error
+		if p, err = readNote[policy](fs, dir, policyNote); err == nil && p.Rules.Match != "" {
+			return ruleSet{fs, root, dir, p.Rules}, p, name, depth
+		}
+		if dir, name, err = fs.NameOf(dir); err != nil {
+			return sc, p, "", 0
+		}
+	}
+}
+
+func (s *Service) governedFile(fs persist.Export, file vfs.Handle) (sc ruleSet, p policy, top, name string, depth int) {
+	if ex := s.exportIndexOf(fs); ex != nil && ex.hasRules.Load() {
+		if dir, name, err := fs.NameOf(file); err == nil {
+			sc, p, top, depth = s.governed(fs, dir, name)
+			return sc, p, top, name, depth
+		}
+	}
+	return sc, p, "", "", 0
+}
+
+// Opened is told of a file that has been opened for writing.
+func (s *Service) Opened(fs persist.Export, file vfs.Handle) {
+	if sc, _, top, _, depth := s.governedFile(fs, file); top != "" && depth == 0 && sc.EndMark == "lammps" {
+		if err := writeNote(unstable(sc.fs), file, begunNote, time.Now().UnixNano()); err != nil && !isGone(err) {
+			s.noteWarnings.Do(func() { s.log.Warn("cannot note when a file was opened", "error", err) })
+		}
+	}
+}
+
+// Closed is told of a file that a writer has closed, and commits what that finishes.
+func (s *Service) Closed(fs persist.Export, file vfs.Handle) {
+	if sc, p, top, name, depth := s.governedFile(fs, file); top != "" {
+		s.written(sc, p, top, name, depth, false)
+	}
+}
+
+// Removed is told of a directory from which a name has gone.
+func (s *Service) Removed(fs persist.Export, dir vfs.Handle) {
+	if sc, _, top, depth := s.governed(fs, dir, "."); top != "" && depth == 0 {
+		s.retainer.wake(sc.parent)
+	}
+}
+
+// written follows the close or the rename of name, which is top or lies depth levels beneath it.
+func (s *Service) written(sc ruleSet, p policy, top, name string, depth int, renamed bool) {
+	unitName, fires := "", false
+	switch {
+	case depth == 0 && name == sc.Pointer:
+		unitName, fires = sc.pointed(), true
+	case sc.Pointer != "":
+		unitName = sc.unitOf(top)
+	case depth == 0:
+		unitName, fires = sc.unitOf(top), renamed || !sc.Renamed
+	default:
+		unitName, fires = sc.unitOf(top), depth == 1 && name == sc.LastFile && !sc.Renamed
+	}
+	if unitName == "" {
+		return
+	}
+	w := s.watchOf(sc.fs, sc.parent)
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	_, due := w.due[unitName]
+	if last, saved := s.savedAs(sc.parent, unitName); fires || !due && saved && depth > 0 && s.joins(sc, last) {
+		u, err := sc.gather(unitName)
+		if err != nil {
+			return // a rank is yet to begin, or it has been removed
+		}
+		maps.DeleteFunc(u.files, func(_ string, file vfs.Entry) bool { return sc.fs.Unfinished(file.Handle) != nil })
+		w.due[unitName] = u
+	}
+	s.tryDue(w, sc, p, unitName)
+}
+
+// joins reports whether files have been added to the parent's newest checkpoint, and none changed.
+func (s *Service) joins(sc ruleSet, last checkpoint) bool {
+	newest := withIndex(s, func(ix *index) bool {
+		f := ix.byParent[sc.parent]
+		return f != nil && f.newest != nil && f.newest.seal == last.seal
+	})
+	if !newest {
+		return false
+	}
+	saved, original, err := originalOf(last, sc.parent)
+	return err == nil && original.keeps(saved) && !original.equals(saved)
+}
+
+// tryDue commits a unit that is due, gives it up, or leaves it waiting. The caller holds w.mu.
+func (s *Service) tryDue(w *watch, sc ruleSet, p policy, name string) {
+	was, due := w.due[name]
+	if !due {
+		return
+	}
+	u, err := sc.gather(name)
+	parent, parentErr := sc.fs.GetAttr(root, sc.parent)
+	if err = cmp.Or(err, parentErr); err == nil && (!u.keeps(was) || !p.governs(parent, rightsOf(u.top.Attr))) {
+		err = errUnwritten // it is being written again
+	}
+	if err == nil {
+		_, err = s.save(sc, u)
+	}
+	switch {
+	case errors.Is(err, vfs.ErrLater):
+		s.saver.wakeAfter(sc.parent, protectionPoll)
+	case errors.Is(err, vfs.ErrStillOpen):
+	default:
+		delete(w.due, name)
+	}
+	if err == nil || isGone(err) || errors.Is(err, errUnwritten) {
+		return
+	}
+	s.noteRefusal(unstable(sc.fs), u.top.Handle, "the policy could not commit it: "+err.Error())
+	if _, waits := w.due[name]; !waits {
+		at, _ := sc.fs.Path(sc.parent)
+		s.log.Warn("a policy could not commit a checkpoint", "export", sc.fs.Name(), "parent", at, "name", name, "error", err)
+	}
+}
+
+// saveDue is the saver's pass, for checkpoints that had to wait for the store.
+func (s *Service) saveDue(_ context.Context, parent vfs.Handle) error {
+	if w, found := s.watches.Get(parent); found {
+		s.catchUp(w.fs, parent)
+	}
+	return nil
+}
+
+// catchUp commits what is due in a parent. The first time, it also looks for what was
+// finished while nobody watched: before the policy was set, or as the server crashed.
+func (s *Service) catchUp(fs persist.Export, parent vfs.Handle) {
+	sc, p, top, depth := s.governed(fs, parent, ".")
+	if top == "" || depth > 0 || s.exportIndexOf(fs).readOnly {
+		return
+	}
+	w := s.watchOf(sc.fs, parent)
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if !w.caughtUp {
+		w.caughtUp = true
+		for _, u := range sc.finishedUnseen() {
+			w.due[u.name] = u
+		}
+	}
+	for _, u := range slices.SortedFunc(maps.Values(w.due), func(a, b unit) int { return cmp.Compare(a.changed(), b.changed()) }) {
+		s.tryDue(w, sc, p, u.name)
+	}
+}
+
+// finishedUnseen returns the units that are newer than all that has been saved, and whose
+// state alone shows that their rule has fired. That of a bare rename cannot.
+func (sc ruleSet) finishedUnseen() (found []unit) {
+	saved, _ := readNote[uint64](sc.fs, sc.parent, savedNote) // without it, all are looked at
+	seen, pointed := map[string]bool{"": true}, ""
+	if sc.Pointer != "" {
+		pointed = sc.pointed()
+	}
+	_ = children(sc.fs, root, sc.parent, 0, func(listed vfs.DirEntry, entry vfs.Entry) error { // one that is gone has none
+		name := sc.unitOf(listed.Name)
+		if _, sealed := sc.fs.SealOf(entry.Handle); seen[name] || sealed {
+			return nil
+		}
+		seen[name] = true
+		u, err := sc.gather(name)
+		var fired uint64
+		switch pointer, _ := sc.fs.Lookup(root, sc.parent, cmp.Or(sc.Pointer, ".")); {
+		case sc.Pointer != "" && name == pointed:
+			fired = pointer.Attr.Version
+		case sc.Pointer != "":
+		case sc.LastFile != "" && !sc.Renamed:
+			fired = u.files[name+"/"+sc.LastFile].Attr.Version
+		case sc.LastFile != "" || !sc.Renamed:
+			fired = u.changed()
+		}
+		if err == nil && fired >= u.changed() && u.changed() > saved {
+			found = append(found, u)
+		}
+		return nil
+	})
+	return found
+}
