@@ -199,3 +199,24 @@ func TestAReleasedPair(t *testing.T) {
 		}
 	})
 }
+
+// A released server cannot prove a cluster key, whether it is the primary or the mirror.
+func TestAReleasedServerPairsWithOneThatHasAClusterKey(t *testing.T) {
+	eachRelease(t, func(t *testing.T, release rig.Launch) {
+		old, keyed := servePair(t, release, "tcp")
+		mount := release.Mount(t, "--server", old.Listen[0]+","+keyed.Listen[0])
+		keyed.Stop()
+		keyed.Launch, keyed.Args = today, append(keyed.Args, "--cluster-key-file", rig.NewCluster(t).KeyFile())
+		keyed.Restart()
+		rig.Eventually(t, "the pair is in step", func() bool { return old.leads(t) })
+		putTree(t, mount.Path("0"), 0)
+
+		old.Kill()
+		rig.Eventually(t, "the mirror is promoted", func() bool { return today.Run(t, "crfsd", "promote", "--yes", "--store", keyed.Store).Code == 0 })
+		old.Restart()
+		rig.Eventually(t, "the pair is in step again", func() bool { return keyed.leads(t) })
+		putTree(t, mount.Path("1"), 1)
+		expectTree(t, mount.Path("0"), 0)
+		mount.Unmount()
+	})
+}

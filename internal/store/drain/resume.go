@@ -142,7 +142,7 @@ func (d *download) open() error {
 func (d *download) Read(p []byte) (int, error) {
 	n, err := d.body.Read(p)
 	d.offset += int64(n)
-	if err == nil || err == io.EOF || d.offset == d.opened || d.offset == d.end || d.tag == "" { //nolint:errorlint // a wrapped one is no clean end
+	if err == nil || err == io.EOF || d.offset == d.opened || d.offset == d.end || d.tag == "" {
 		return n, err
 	}
 	_ = d.body.Close() // it is broken
