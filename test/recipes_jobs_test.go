@@ -69,7 +69,7 @@ func TestTheRecipesForTheFrameworks(t *testing.T) {
 // slurmSite is a single-node Slurm on loopback, with the shipped prolog and epilog. Its
 // systemctl runs the one command that the unit would.
 const slurmSite = `
-	ip link set lo up
+	ip link set lo up; ip addr add 10.0.0.1/32 dev lo # Slurm resolves nothing on a host that has only 127.0.0.1
 	host=$(hostname -s); echo "127.0.0.1 $host" >>/etc/hosts
 	mkdir -p /etc/slurm /etc/crfs state spool /run/munge /run/crfs-lend
 	cat >/etc/slurm/slurm.conf <<-END
