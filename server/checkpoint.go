@@ -75,7 +75,7 @@ var auditedActs = map[vfs.CheckpointOp]string{
 // audit logs a change that has been made.
 func (call *crfsCall) audit(args *crfsproto.CheckpointRequest) {
 	e := call.session.export
-	attrs := call.who.Audit(e.Name, e.FS.Where(args.Dir))
+	attrs := call.who.Audit(e.Name, path.Join(e.FS.Where(args.Dir), args.File))
 	if args.Into != "" {
 		attrs = append(attrs, "to", path.Join(e.FS.Where(args.Into), args.Name))
 	}

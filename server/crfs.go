@@ -160,7 +160,7 @@ func (call *crfsCall) check(effect effect) error {
 		return vfs.ErrLater
 	case !se.reclaiming.Load() && effect == reclaims:
 		return vfs.Errorf(syscall.EPROTO, "the session has nothing to reclaim")
-	case effect == writes && se.export.ReadOnly:
+	case effect == writes && se.export.Rules().ReadOnly:
 		return syscall.EROFS
 	}
 	return nil

@@ -31,6 +31,19 @@ func (call *crfsCall) grant(h vfs.Handle, access vfs.Access) crfsproto.Grant {
 	return grant
 }
 
+// opened answers a call that has made an open, or has failed to.
+func (call *crfsCall) opened(id crfsproto.OpenID, entry vfs.Entry, access vfs.Access, err error) (xdr.Message, error) {
+	if err != nil {
+		return nil, err
+	}
+	grant := call.grant(entry.Handle, access)
+	if access&vfs.Write != 0 {
+		call.server.checkpoints.Opened(call.session.export.FS, entry.Handle)
+	}
+	call.session.writers.add(id, grant)
+	return &crfsproto.Opened{Grant: grant, Attr: entry.Attr}, nil
+}
+
 func (call *crfsCall) checkGrant(grant crfsproto.Grant) error {
 	if !call.sign(grant).Equal(grant.Token) {
 		return vfs.Errorf(syscall.EBADF, "this session did not open that file")
@@ -40,26 +53,18 @@ func (call *crfsCall) checkGrant(grant crfsproto.Grant) error {
 
 func (call *crfsCall) create(args *crfsproto.Create) (xdr.Message, error) {
 	_, entry, err := call.opener(args.ID).Create(call.who, args.At.In, args.At.Name, args.Perm, args.Access)
-	call.opened(entry.Handle, args.Access, err)
-	return &crfsproto.Opened{Grant: call.grant(entry.Handle, args.Access), Attr: entry.Attr}, err
+	return call.opened(args.ID, entry, args.Access, err)
 }
 
 func (call *crfsCall) open(args *crfsproto.Open) (xdr.Message, error) {
 	if args.Access&(vfs.Read|vfs.Write|vfs.Execute) == 0 {
 		return nil, syscall.EINVAL // no mode would refuse it, and its grant would allow locks
 	}
-	if args.Access&vfs.Write != 0 && call.session.export.ReadOnly {
+	if args.Access&vfs.Write != 0 && call.session.export.Rules().ReadOnly {
 		return nil, syscall.EROFS
 	}
 	_, attr, err := call.opener(args.ID).Open(call.who, args.Handle, args.Access)
-	call.opened(args.Handle, args.Access, err)
-	return &crfsproto.Opened{Grant: call.grant(args.Handle, args.Access), Attr: attr}, err
-}
-
-func (call *crfsCall) opened(file vfs.Handle, access vfs.Access, failure error) {
-	if failure == nil && access&vfs.Write != 0 {
-		call.server.checkpoints.Opened(call.session.export.FS, file)
-	}
+	return call.opened(args.ID, vfs.Entry{Handle: args.Handle, Attr: attr}, args.Access, err)
 }
 
 // reopen restores an open on the strength of its grant: the file's permissions
@@ -69,6 +74,9 @@ func (call *crfsCall) reopen(held crfsproto.HeldOpen) error {
 		return err
 	}
 	_, _, err := call.opener(held.ID).Reopen(vfs.Cred{UID: held.Grant.UID, GID: held.Grant.GID}, held.Grant.Handle, held.Grant.Access)
+	if err == nil {
+		call.session.writers.add(held.ID, held.Grant)
+	}
 	return err
 }
 
@@ -76,12 +84,13 @@ func (call *crfsCall) close(args *crfsproto.Close) (xdr.Message, error) {
 	file, err := call.file(args.ID)
 	if err == nil {
 		if err = file.Close(args.Outcome); err == nil && file.Access()&vfs.Write != 0 {
-			call.server.checkpoints.Closed(call.session.export.FS, file.Handle())
+			call.server.checkpoints.Closed(call.session.export.FS, call.who, file.Handle())
 		}
 	}
 	if err != nil && !errors.Is(err, syscall.EBADF) {
 		return nil, err
 	}
+	call.session.writers.remove(args.ID)
 	return nil, nil
 }
 
@@ -97,6 +106,7 @@ func (call *crfsCall) applyLock(args *crfsproto.FileLock) error {
 	if err := call.checkGrant(args.Grant); err != nil {
 		return err
 	}
+	args.Lock.UID = args.Grant.UID
 	return call.server.locks.Set(args.Grant.Handle, uint64(call.session.id), args.Lock)
 }
 

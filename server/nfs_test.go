@@ -37,7 +37,7 @@ func TestNFSServesEveryProcedure(t *testing.T) {
 func TestNFSAppliesExportRulesToEveryCall(t *testing.T) {
 	r := newNFSRig(t, Export{Allow: []netip.Prefix{netip.MustParsePrefix("192.0.2.0/24")}})
 	samples, rules := r.from("192.0.2.7:700").samples(), &r.config.Exports[0]
-	reload := func() { r.server.apply(r.config) }
+	reload := func() { nfsEqual(t, "the reload", r.server.Reload(r.config), nil) }
 	for _, s := range samples {
 		r.from("198.51.100.1:700").try(nfs3.ErrAccess, s)
 	}

@@ -25,14 +25,11 @@ func (s *Server) Reload(config Config) error {
 	s.reloading.Lock()
 	defer s.reloading.Unlock()
 	config = config.WithDefaults()
-	for _, rules := range config.Exports {
-		if e := s.exports.Find(rules.Name); e == nil || e.ReadOnly != rules.ReadOnly || e.Rules().MaxCopies != rules.MaxCopies {
-			return fmt.Errorf("export %q: a new export, read_only and max_copies need a restart", rules.Name)
-		}
-	}
-	if _, err := s.prepareExports(config); err != nil {
+	exports, err := s.prepareExports(config)
+	if err != nil {
 		return err
 	}
+	s.checkpoints.SetExports(exports) // before any client can commit in a new one
 	s.checkpoints.SetDrainRate(config.Drain.BytesPerSecond)
 	s.apply(config)
 	for _, se := range s.sessions.all() {

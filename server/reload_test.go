@@ -61,8 +61,8 @@ func TestAStockClientIsListedAndItsRefusalIsLogged(t *testing.T) {
 	r.cutPower()
 	file := r.create(r.at("a b"), 0o644)
 	c, reading := r.connect("127.0.0.9:700"), r.server.Reading()
-	write := &nfs3.WriteArgs{Count: 4096}
-	write.Handle = file
+	write := new(nfs3.WriteArgs)
+	write.Handle, write.Count = file, 4096
 	c.Serve(&oncrpc.Request{
 		Procedure: oncrpc.Procedure{Program: nfs3.Program, Version: nfs3.Version, Number: nfs3.ProcWrite},
 		Auth:      r.auth, Args: xdr.Append(nil, write), Exchange: &nfsExchange{in: make([]byte, 4096)},

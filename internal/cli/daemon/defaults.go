@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/crfs/crfs/internal/rpc/oncrpc"
+	"github.com/crfs/crfs/internal/store/checkpoint"
 	"github.com/crfs/crfs/internal/store/failover"
 	"github.com/crfs/crfs/internal/vfs"
 	"github.com/crfs/crfs/server"
@@ -29,7 +30,7 @@ func (c Config) withDefaults() Config {
 	fill(&c.Limits.Sessions, usual.Limits.Sessions)
 	fill(&c.Limits.OpenFiles, usual.Limits.Opens)
 	fill(&c.Limits.Locks, usual.Limits.Locks)
-	fill(&c.Drain.Parallel, 4)
+	fill(&c.Drain.Parallel, checkpoint.DefaultParallel)
 	if c.Mirror != "" {
 		fill(&c.FailoverTimeout.Duration, failover.DefaultTimeout)
 	}

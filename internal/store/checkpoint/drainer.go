@@ -18,6 +18,7 @@ import (
 // pass of another parent nor the pruner touches that copy.
 type transfer struct {
 	copy      drain.ID
+	began     time.Time
 	doneBytes atomic.Int64
 	damage    atomic.Pointer[string] // found in the source
 	pacing    sync.Mutex
@@ -65,7 +66,7 @@ func (s *Service) beginTransfer(parent vfs.Handle, rank uint64) (checkpoint, *tr
 	}
 	for _, e := range f.toDrain[f.toDrain.search(rank):] {
 		if (e.failure == nil || !now.Before(e.retryAt)) && ix.transfers[e.seal.Sequence] == nil {
-			t := &transfer{copy: cmp.Or(e.Copy, drain.NewID(cmp.Or(string(e.Unit), e.name), e.committed()))}
+			t := &transfer{began: now, copy: cmp.Or(e.Copy, drain.NewID(cmp.Or(string(e.Unit), e.name), e.committed()))}
 			ix.transfers[e.seal.Sequence] = t
 			return e.checkpoint, t
 		}

@@ -87,7 +87,7 @@ func (s *Service) nextVictim(tried map[uint64]bool) *checkpoint {
 		for ex, owners := range wanted {
 			coming := func(owner vfs.Owner) bool {
 				if owner == (vfs.Owner{}) && storeIsFull {
-					return slices.ContainsFunc(s.exports, func(ex *exportIndex) bool { return len(ex.supersededDraining) > 0 })
+					return slices.ContainsFunc(*s.exportList.Load(), func(ex *exportIndex) bool { return len(ex.supersededDraining) > 0 })
 				}
 				return slices.ContainsFunc(ex.supersededDraining, func(e *entry) bool { return e.holdsDataOf(owner) })
 			}

@@ -34,9 +34,9 @@ type index struct {
 type exportIndex struct {
 	fs        persist.Export
 	name      string
-	readOnly  bool
+	readOnly  atomic.Bool
 	hasRules  atomic.Bool // some policy in it may have
-	maxCopies int
+	maxCopies atomic.Int64
 	count     int
 	// These have data that eviction can drop, now or once they have drained.
 	freeableBytes map[vfs.Owner]int64

@@ -62,7 +62,7 @@ func (s *site) summary() string {
 		for parent, f := range ix.byParent {
 			byParent[parent] = append(paths(f.members), paths(f.toDrain)...)
 		}
-		ex := s.service.exports[0]
+		ex := (*s.service.exportList.Load())[0]
 		return fmt.Sprintf("%q %v", byParent, []any{
 			stats.Checkpoints, stats.Damaged, stats.WaitingToDrain, len(ix.beneath), len(ix.byCopy), len(ix.transfers),
 			ex.count, ex.freeableBytes, ex.unmeasured, paths(ex.supersededDraining), paths(ex.superseded), paths(ex.newest),

@@ -87,7 +87,7 @@ func (s *Service) protect(fs persist.Export, who vfs.Cred, dir vfs.Entry, wanted
 	if s.census != nil {
 		domains = max(1, s.census.Domains())
 	}
-	switch most := s.exportIndexOf(fs).maxCopies; {
+	switch most := int(s.exportIndexOf(fs).maxCopies.Load()); {
 	case err != nil || own == wanted:
 		return err
 	case who.UID != 0 && who.UID != dir.Attr.UID:
@@ -225,7 +225,7 @@ func (s *Service) adoptPolicy(fs persist.Export, dir vfs.Handle, encoded json.Ra
 		return err
 	}
 	if s.census != nil && (old.Copies > 0 || old.LazyCopies) {
-		err = fs.Protect(dir, vfs.Protection{Copies: min(old.Copies, s.exportIndexOf(fs).maxCopies), Lazy: old.LazyCopies})
+		err = fs.Protect(dir, vfs.Protection{Copies: min(old.Copies, int(s.exportIndexOf(fs).maxCopies.Load())), Lazy: old.LazyCopies})
 	}
 	if old.Policy != nil && checkPolicy(old.Policy.public()) == nil {
 		err = cmp.Or(err, s.writePolicy(fs, dir, *old.Policy))

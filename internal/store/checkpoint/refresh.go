@@ -10,18 +10,12 @@ import (
 )
 
 // buildIndex wakes the workers for all that it finds.
-func (s *Service) buildIndex() {
+func (s *Service) buildIndex(exports []Export) {
 	s.index = index{
 		byDir: map[vfs.Handle]*entry{}, byCopy: map[drain.ID]*entry{}, byParent: map[vfs.Handle]*siblings{},
 		beneath: map[step]map[*entry]struct{}{}, transfers: map[uint64]*transfer{}, withdrawals: s.store.Withdrawals(),
 	}
-	for _, e := range s.exports {
-		hasRules, _ := readNote[bool](e.fs, e.fs.Root(), rulesNote) // the root is there
-		e.hasRules.Store(hasRules)
-		for _, seal := range e.fs.Seals() {
-			s.refresh(e.fs, seal.Dir)
-		}
-	}
+	s.setExports(exports)
 }
 
 // exportIndexOf returns nil for an export that the service does not look after.
@@ -37,9 +31,13 @@ func (s *Service) exportIndexOf(fs persist.Export) *exportIndex {
 // refresh files a directory as the store now has it, and wakes the workers that
 // this concerns. It returns nil for one that is no checkpoint.
 func (s *Service) refresh(fs persist.Export, dir vfs.Handle) *entry {
+	s.index.mu.Lock()
+	defer s.index.mu.Unlock()
+	return s.refreshLocked(fs, dir)
+}
+
+func (s *Service) refreshLocked(fs persist.Export, dir vfs.Handle) *entry {
 	ix := &s.index
-	ix.mu.Lock()
-	defer ix.mu.Unlock()
 	ex, e := s.exportIndexOf(fs), ix.byDir[dir]
 	if ex == nil {
 		return nil

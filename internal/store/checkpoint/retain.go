@@ -32,7 +32,7 @@ func (s *Service) awaitRetention(fs persist.Export, dir vfs.Handle) {
 // retainParent is the retainer's pass.
 func (s *Service) retainParent(ctx context.Context, parent vfs.Handle) error {
 	f := withIndex(s, func(ix *index) *siblings { return ix.byParent[parent] })
-	if f == nil || f.exportIndex.readOnly {
+	if f == nil || f.exportIndex.readOnly.Load() {
 		return nil
 	}
 	fs := f.exportIndex.fs

@@ -57,7 +57,7 @@ func (s *Service) adoptionOf(fs persist.Export) adoption {
 }
 
 func (s *Service) anyAdoption(matches func(adoption) bool) bool {
-	return s.drain != nil && slices.ContainsFunc(s.exports, func(ex *exportIndex) bool { return matches(s.adoptionOf(ex.fs)) })
+	return s.drain != nil && slices.ContainsFunc(*s.exportList.Load(), func(ex *exportIndex) bool { return matches(s.adoptionOf(ex.fs)) })
 }
 
 // mayLackCopies reports whether the drain may hold checkpoints that an export

@@ -33,7 +33,8 @@ import (
 )
 
 const (
-	defaultParallel = 4
+	// DefaultParallel is the default of Config.Parallel.
+	DefaultParallel = 4
 	// startTimeout is how long a new server waits for the drain's checkpoints,
 	// so that its first client normally finds them in place.
 	startTimeout = 5 * time.Second
@@ -70,8 +71,8 @@ type Config struct {
 // Service is safe for concurrent use.
 type Service struct {
 	store      *persist.Store
-	exports    []*exportIndex
-	drain      *drain.Drain // nil if there is none
+	exportList atomic.Pointer[[]*exportIndex] // only grows, under the index's lock
+	drain      *drain.Drain                   // nil if there is none
 	movers     Movers
 	census     Census
 	patience   time.Duration
@@ -117,14 +118,12 @@ type Service struct {
 func Start(store *persist.Store, exports []Export, config Config) (*Service, error) {
 	s := &Service{
 		store: store, drain: config.Drain, movers: cmp.Or[Movers](config.Movers, noMovers{}),
-		parallel: cmp.Or(config.Parallel, defaultParallel), present: config.Present,
+		parallel: cmp.Or(config.Parallel, DefaultParallel), present: config.Present,
 		census: config.Census, patience: config.Patience, surveys: newCache[uint64, survey](),
 		log: cmp.Or(config.Log, slog.Default()), waits: newCache[commitID, waitingCommit](),
 		knownDamage: newCache[vfs.Handle, struct{}](), unreadable: newCache[drain.ID, struct{}](),
 	}
-	for _, e := range exports {
-		s.exports = append(s.exports, &exportIndex{fs: e.Export, name: e.Name(), readOnly: e.ReadOnly, maxCopies: cmp.Or(e.MaxCopies, vfs.MaxCopies)})
-	}
+	s.exportList.Store(new([]*exportIndex))
 	if s.present == nil {
 		s.present = func(persist.SessionID) bool { return true }
 	}
@@ -140,7 +139,7 @@ func Start(store *persist.Store, exports []Export, config Config) (*Service, err
 	s.healer = s.newWorker("healing", s.heal)
 	s.fileTables, _ = lru.New[uint64, *fileTable](keptFileTables) // the size is valid
 	s.saver, s.watches = s.newWorker("committing", s.saveDue), newCache[vfs.Handle, *watch]()
-	s.buildIndex()
+	s.buildIndex(exports)
 	store.SetTier(s)
 	adopting := s.anyAdoption(func(a adoption) bool { return !a.Done })
 	unknownDrain := s.anyAdoption(func(a adoption) bool { return a.From == "" })

@@ -85,12 +85,15 @@ func (s *Service) sight(now time.Time) []sighting {
 			}
 			seen := sighting{status: e.status, checkpoint: e.checkpoint, parent: e.parent}
 			seen.Export, seen.Path, seen.Committed = e.exportIndex.name, "/"+e.path, e.committed()
+			if e.Unit != "" { // the job knows it by this name
+				seen.Path = path.Join(path.Dir(seen.Path), string(e.Unit))
+			}
 			if e.contents != nil {
 				seen.Bytes, seen.residentBytes = e.contents.bytes, e.contents.residentBytes[vfs.Owner{}]
 			}
 			if tr := ix.transfers[e.seal.Sequence]; tr != nil {
 				seen.DoneBytes = min(tr.doneBytes.Load(), seen.Bytes)
-				seen.rate = float64(seen.DoneBytes) / max(now.Sub(seen.Committed), time.Millisecond).Seconds()
+				seen.rate = float64(seen.DoneBytes) / max(now.Sub(tr.began), time.Millisecond).Seconds()
 			}
 			if e.failure != nil {
 				seen.Problem = e.failure.Error()

@@ -99,7 +99,7 @@ func (s *Service) Rename(fs persist.Export, who vfs.Cred, fromDir vfs.Handle, fr
 	fs = fs.In(persist.Request{}) // what follows is no part of the rename's request
 	s.followRename(fs, moved.Handle, toDir, to)
 	if sc, p, top, depth := s.governed(fs, toDir, to); top != "" {
-		s.written(sc, p, top, to, depth, true)
+		s.written(sc, p, who, top, to, depth, true)
 	}
 	s.Removed(fs, fromDir)
 	if !isDir(moved.Attr) {
@@ -184,6 +184,9 @@ func (s *Service) commitTriggered(parent vfs.Handle) {
 
 func (s *Service) tryTrigger(next *trigger, expires time.Time) (ended bool) {
 	err := s.commit(next.fs, next.who, next.dir, anyKill)
+	if err == nil {
+		s.auditPolicyCommit(next.fs, next.who, next.fs.Where(next.dir))
+	}
 	if err == nil || isGone(err) {
 		return true
 	}
@@ -196,4 +199,8 @@ func (s *Service) tryTrigger(next *trigger, expires time.Time) (ended bool) {
 	at, _ := next.fs.Path(next.dir)
 	s.log.Warn("a policy could not commit a directory", "export", next.fs.Name(), "path", at, "error", err)
 	return true
+}
+
+func (s *Service) auditPolicyCommit(fs persist.Export, who vfs.Cred, path string) {
+	s.log.Info("committed a checkpoint", append(who.Audit(fs.Name(), path), "by", "policy")...)
 }

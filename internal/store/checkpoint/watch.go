@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"maps"
+	"path"
 	"slices"
 	"sync"
 	"time"
@@ -24,6 +25,7 @@ type watch struct {
 	mu       sync.Mutex // held over a save, which only its own parent's job waits for
 	fs       persist.Export
 	due      map[string]unit // with the files that were closed at the time
+	host     string          // of the last writer, for the log
 	caughtUp bool            // with what was finished before this server started
 }
 
@@ -72,9 +74,9 @@ func (s *Service) Opened(fs persist.Export, file vfs.Handle) {
 }
 
 // Closed is told of a file that a writer has closed, and commits what that finishes.
-func (s *Service) Closed(fs persist.Export, file vfs.Handle) {
+func (s *Service) Closed(fs persist.Export, who vfs.Cred, file vfs.Handle) {
 	if sc, p, top, name, depth := s.governedFile(fs, file); top != "" {
-		s.written(sc, p, top, name, depth, false)
+		s.written(sc, p, who, top, name, depth, false)
 	}
 }
 
@@ -86,7 +88,7 @@ func (s *Service) Removed(fs persist.Export, dir vfs.Handle) {
 }
 
 // written follows the close or the rename of name, which is top or lies depth levels beneath it.
-func (s *Service) written(sc ruleSet, p policy, top, name string, depth int, renamed bool) {
+func (s *Service) written(sc ruleSet, p policy, who vfs.Cred, top, name string, depth int, renamed bool) {
 	unitName, fires := "", false
 	switch {
 	case depth == 0 && name == sc.Pointer:
@@ -104,6 +106,7 @@ func (s *Service) written(sc ruleSet, p policy, top, name string, depth int, ren
 	w := s.watchOf(sc.fs, sc.parent)
 	w.mu.Lock()
 	defer w.mu.Unlock()
+	w.host = who.Host
 	_, due := w.due[unitName]
 	if last, saved := s.savedAs(sc.parent, unitName); fires || !due && saved && depth > 0 && s.joins(sc, last) {
 		u, err := sc.gather(unitName)
@@ -141,7 +144,12 @@ func (s *Service) tryDue(w *watch, sc ruleSet, p policy, name string) {
 		err = errUnwritten // it is being written again
 	}
 	if err == nil {
-		_, err = s.save(sc, u)
+		last, _ := s.savedAs(sc.parent, name)
+		var dir vfs.Handle
+		if dir, err = s.save(sc, u); err == nil && dir != last.seal.Dir && dir != u.top.Handle {
+			owner := vfs.Cred{UID: u.top.Attr.UID, Host: w.host}
+			s.auditPolicyCommit(sc.fs, owner, path.Join(sc.fs.Where(sc.parent), name))
+		}
 	}
 	switch {
 	case errors.Is(err, vfs.ErrLater):
@@ -172,7 +180,7 @@ func (s *Service) saveDue(_ context.Context, parent vfs.Handle) error {
 // finished while nobody watched: before the policy was set, or as the server crashed.
 func (s *Service) catchUp(fs persist.Export, parent vfs.Handle) {
 	sc, p, top, depth := s.governed(fs, parent, ".")
-	if top == "" || depth > 0 || s.exportIndexOf(fs).readOnly {
+	if top == "" || depth > 0 || s.exportIndexOf(fs).readOnly.Load() {
 		return
 	}
 	w := s.watchOf(sc.fs, parent)

@@ -14,8 +14,7 @@ type Export struct {
 	Name string
 	FS   persist.Export
 	// FSID is how NFS clients tell filesystems apart. They fail if it changes.
-	FSID     uint64
-	ReadOnly bool
+	FSID uint64
 
 	Meter         Meter
 	QuotaRefusals atomic.Uint64
@@ -58,9 +57,7 @@ func (t *Table) Offer(all []Rules) {
 	stays := map[string]bool{}
 	for _, rules := range all {
 		e := t.known[rules.Name]
-		if e.rules.Swap(&rules) == nil {
-			e.ReadOnly = rules.ReadOnly
-		}
+		e.rules.Store(&rules)
 		offered, stays[e.Name] = append(offered, e), true
 	}
 	for name, e := range t.known {
