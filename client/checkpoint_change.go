@@ -52,6 +52,7 @@ func (c *Client) Restore(ctx context.Context, checkpoint, dest string) error {
 //	LazyCopies     bool   // a write waits only for the first copy
 //	Writer         string // "dcp", "huggingface", "lammps", "lightning" or "orbax"
 //	Rules          Rules  // those of the Writer, unless they are set
+//	PruneAfter     time.Duration // how long the drain keeps a removed checkpoint; 0 is for good
 type Policy = vfs.Policy
 
 // Rules say which names in a parent are a program's checkpoints, and when one is finished.

@@ -295,6 +295,7 @@ func checkRemove(n *inode, asDir bool) error {
 }
 
 func (t *txn) lostName(n *inode) {
+	t.unsealTree(n) // an empty checkpoint
 	if t.reap(n); !n.dropped {
 		t.setAttrs(n, t.changed(n))
 	}

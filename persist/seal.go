@@ -115,8 +115,7 @@ func (st *state) unseal(root *inode) {
 // withdraw unseals the checkpoint that a directory is part of, if any.
 func (t *txn) withdraw(dir *inode) {
 	for ; dir != nil && dir.frozen(); dir = dir.dir.parent {
-		if _, sealed := t.seals[dir]; sealed {
-			t.emit(&op{kind: opUnseal, ino: dir.ino})
+		if t.unsealTree(dir) {
 			return
 		}
 	}
@@ -222,9 +221,7 @@ func (e Export) Unseal(who vfs.Cred, dir vfs.Handle) error {
 		if !root.ownedBy(who) && !mayWriteAll(who, root) {
 			return nil, syscall.EACCES
 		}
-		if _, sealed := t.seals[root]; sealed {
-			t.emit(&op{kind: opUnseal, ino: root.ino})
-		}
+		t.unsealTree(root)
 		t.forget(root, keyRepaired)
 		return root, nil
 	})

@@ -66,6 +66,7 @@ type Store struct {
 	reserved              *reservation
 	recalls               map[*inode]recall
 	tier                  Tier
+	withdrawalNotes       withdrawalNotes
 	counters              Stats
 	inGrace, closed       bool
 	metaSnapshotting      bool

@@ -57,25 +57,27 @@ func (call *crfsCall) checkpointQuery(args *crfsproto.CheckpointRequest) (xdr.Me
 
 func (call *crfsCall) checkpoint(args *crfsproto.CheckpointRequest) (xdr.Message, error) {
 	reply, err := call.server.checkpoints.Serve(call.session.export.FS, call.request(0), call.who, vfs.CheckpointRequest(*args))
-	if err == nil && args.Op.Mutates() {
+	// A prune is asked for until it is done, so the service logs that itself.
+	if err == nil && args.Op.Mutates() && args.Op != vfs.OpPrune && !reply.Adopting {
 		call.audit(args)
 	}
 	return (*crfsproto.CheckpointReply)(&reply), err
 }
 
 var auditedActs = map[vfs.CheckpointOp]string{
-	vfs.OpSetPolicy: "set a policy",
-	vfs.OpCommit:    "committed a checkpoint",
-	vfs.OpUncommit:  "uncommitted a checkpoint",
-	vfs.OpSnapshot:  "took a snapshot",
-	vfs.OpRestore:   "restored a checkpoint",
-	vfs.OpSetAside:  "asked to set a directory aside",
+	vfs.OpSetPolicy:      "set a policy",
+	vfs.OpCommit:         "committed a checkpoint",
+	vfs.OpUncommit:       "uncommitted a checkpoint",
+	vfs.OpSnapshot:       "took a snapshot",
+	vfs.OpRestore:        "restored a checkpoint",
+	vfs.OpRestoreRemoved: "restored a removed checkpoint",
+	vfs.OpSetAside:       "asked to set a directory aside",
 }
 
 // audit logs a change that has been made.
 func (call *crfsCall) audit(args *crfsproto.CheckpointRequest) {
 	e := call.session.export
-	attrs := call.who.Audit(e.Name, path.Join(e.FS.Where(args.Dir), args.File))
+	attrs := call.who.Audit(e.Name, path.Join(e.FS.Where(args.Dir), args.File, args.Beneath))
 	if args.Into != "" {
 		attrs = append(attrs, "to", path.Join(e.FS.Where(args.Into), args.Name))
 	}

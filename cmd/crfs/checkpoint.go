@@ -29,7 +29,7 @@ const (
 
 func checkpointCommands() []*cli.Command {
 	commands := []*cli.Command{
-		commitCommand(), uncommitCommand(), restoreCommand(), policyCommand(),
+		commitCommand(), uncommitCommand(), restoreCommand(), policyCommand(), pruneCommand(),
 		latestCommand(), listCommand(), verifyCommand(), waitCommand(),
 	}
 	for _, command := range commands {

@@ -80,6 +80,7 @@ func restoreCommand() *cli.Command {
 		ArgsUsage: "CHECKPOINT DIR",
 		Description: `This is for programs that append to their files when they restart. DIR must not
 exist. The copy shares the checkpoint's data, so it takes no time and no space.
+CHECKPOINT may be a removed one, as 'crfs list --removed' names it.
 
 Example:
   crfs restore "$(crfs latest /ckpt/job/saved)" /ckpt/job/work`,

@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"strings"
 	"syscall"
+	"time"
 
 	"github.com/urfave/cli/v2"
 
@@ -46,6 +47,7 @@ Examples:
 			&cli.StringFlag{Name: "end-mark", Usage: "a file is finished when it ends as `FORMAT` does: json, lammps, zip or text:TEXT"},
 			&cli.IntFlag{Name: "keep", DefaultText: "all", Usage: "keep the last `N` checkpoints; 0 keeps all"},
 			&cli.BoolFlag{Name: "prune-drain", Usage: "delete the drained copy of a checkpoint that --keep removes"},
+			&cli.GenericFlag{Name: "prune-after", Value: new(age), DefaultText: "never", Usage: "delete the drained copy of a checkpoint beneath PARENT once it has been removed for `AGE`, such as 30d"},
 			&cli.StringFlag{Name: "commit-on", Usage: "commit a directory when a file in it is renamed to `NAME`"},
 			&cli.StringFlag{Name: "commit-on-rename", Usage: "commit a directory when it is renamed to match `GLOB`"},
 			&cli.IntFlag{Name: "copies", DefaultText: "as above PARENT", Usage: "keep `N` copies, in different failure domains, of all beneath PARENT"},
@@ -58,14 +60,15 @@ Examples:
 }
 
 type policyReport struct {
-	Keep           int       `json:"keep"`
-	PruneDrain     bool      `json:"prune_drain"`
-	CommitOn       string    `json:"commit_on"`
-	CommitOnRename string    `json:"commit_on_rename"`
-	Copies         int       `json:"copies"`
-	LazyCopies     bool      `json:"lazy_copies"`
-	Writer         string    `json:"writer"`
-	Rules          vfs.Rules `json:"rules"`
+	Keep           int           `json:"keep"`
+	PruneDrain     bool          `json:"prune_drain"`
+	CommitOn       string        `json:"commit_on"`
+	CommitOnRename string        `json:"commit_on_rename"`
+	Copies         int           `json:"copies"`
+	LazyCopies     bool          `json:"lazy_copies"`
+	Writer         string        `json:"writer"`
+	Rules          vfs.Rules     `json:"rules"`
+	PruneAfter     time.Duration `json:"prune_after_ns"`
 }
 
 func runPolicy(t *task) error {
@@ -90,6 +93,10 @@ func runPolicy(t *task) error {
 	if p.Keep > 0 {
 		keep = strconv.Itoa(p.Keep)
 	}
+	pruneAfter := "never"
+	if p.PruneAfter > 0 {
+		pruneAfter = age(p.PruneAfter).String()
+	}
 	orNone := func(name string) string {
 		if name == "" {
 			return "-"
@@ -100,7 +107,7 @@ func runPolicy(t *task) error {
 		{"keep", keep}, {"prune-drain", fmt.Sprint(p.PruneDrain)},
 		{"commit-on", orNone(p.CommitOn)}, {"commit-on-rename", orNone(p.CommitOnRename)},
 		{"copies", strconv.Itoa(p.Copies)}, {"lazy-copies", fmt.Sprint(p.LazyCopies)},
-		{"writer", orNone(p.Writer)}, {"rules", orNone(flagsOf(p.Rules))},
+		{"writer", orNone(p.Writer)}, {"rules", orNone(flagsOf(p.Rules))}, {"prune-after", pruneAfter},
 	}))
 }
 
@@ -152,6 +159,9 @@ func (t *task) amend(p vfs.Policy) (_ vfs.Policy, given bool) {
 	}
 	if has("prune-drain") {
 		p.PruneDrain = t.Bool("prune-drain")
+	}
+	if has("prune-after") {
+		p.PruneAfter = t.age("prune-after")
 	}
 	if has("commit-on") {
 		p.CommitOn = t.String("commit-on")

@@ -99,12 +99,18 @@ func listCommand() *cli.Command {
 Examples:
   crfs list /ckpt/job
   crfs list --json /ckpt/job | jq -r '.[] | select(.state == "draining") | .path'`,
-		Flags:  []cli.Flag{timeoutFlag(queryTimeout)},
+		Flags: []cli.Flag{
+			&cli.BoolFlag{Name: "removed", Usage: "show your removed checkpoints, at any depth, that the drain still has"},
+			timeoutFlag(queryTimeout),
+		},
 		Action: action(runList),
 	}
 }
 
 func runList(t *task) error {
+	if t.Bool("removed") {
+		return runListRemoved(t)
+	}
 	listing, err := t.catalog.List(t.Context.Context, t.dir, true)
 	if err != nil {
 		return err

@@ -33,7 +33,7 @@ acknowledged is durable.
 Example:
   crfs mount --server rdma://ckpt1,tcp://ckpt1 /ckpt`,
 		Commands: append([]*cli.Command{
-			mountCommand(), umountCommand(), runCommand(), statsCommand(), doctorCommand(), benchCommand(), helperCommand(),
+			mountCommand(), umountCommand(), runCommand(), statsCommand(), quotaCommand(), doctorCommand(), benchCommand(), helperCommand(),
 		}, checkpointCommands()...),
 	}
 }

@@ -46,10 +46,20 @@ const (
 	OpSnapshot                      // makes a sealed copy called Name in Into, and describes that
 	OpRestore                       // makes a writable copy in the same way
 	OpSetAside                      // renames it out of a job's way, and describes it; Problem says why if it is in use
+
+	// These are extended. Those about removed checkpoints are to be repeated while the reply says
+	// Adopting, and their Ticket is the nanoseconds since the command began.
+
+	OpQuota          // returns the caller's accounts
+	OpListRemoved    // describes the removed checkpoints beneath it, from Cookie on
+	OpPrune          // deletes the removed copy with the ID Name, or describes it if it is spared
+	OpRestoreRemoved // is OpRestore of the removed checkpoint at Beneath
 )
 
 // Mutates reports whether a read-only export refuses the operation.
-func (op CheckpointOp) Mutates() bool { return op >= OpSetPolicy }
+func (op CheckpointOp) Mutates() bool {
+	return op >= OpSetPolicy && op != OpQuota && op != OpListRemoved
+}
 
 // TakesFile reports whether the operation may be about a file, or a set of files.
 func (op CheckpointOp) TakesFile() bool {
@@ -76,6 +86,10 @@ type CheckpointRequest struct {
 	Probe bool
 	// File, if set, names a file or a set of files in Dir, which the request is then about.
 	File string
+	// Beneath goes on from Dir along a path that no longer exists.
+	Beneath string
+	// Age leaves out what was removed more recently.
+	Age time.Duration
 }
 
 // CheckpointReply holds what the operation returns.
@@ -93,6 +107,7 @@ type CheckpointReply struct {
 	// Protection is that in force, with a policy, and Warning what its setter should know.
 	Protection Protection
 	Warning    string
+	Accounts   []Account
 }
 
 // CheckpointState is how far a directory has come.
@@ -106,10 +121,11 @@ const (
 	Drained
 	Evicted // drained, and its data is read from there
 	Damaged
+	Removed // only its copy in the drain is left
 )
 
 func (s CheckpointState) String() string {
-	names := [...]string{"uncommitted", "committed", "draining", "drained", "evicted", "damaged"}
+	names := [...]string{"uncommitted", "committed", "draining", "drained", "evicted", "damaged", "removed"}
 	if int(s) >= len(names) {
 		return "unknown"
 	}
@@ -136,6 +152,8 @@ type Checkpoint struct {
 	Unreadable, Pending bool
 	// Writer, with Sizes, is the one whose finished checkpoint this looks like, though no rule has matched it.
 	Writer string
+	// Path, of a removed one, restores it. It starts at the listed directory. Time is then that of the removal.
+	Path string
 }
 
 // Policy is what the server does with the directories in one parent.
@@ -150,6 +168,8 @@ type Policy struct {
 	LazyCopies bool   // a write waits only for the first
 	Writer     string // one of Writers, which gives the Rules unless they are set
 	Rules      Rules
+	// PruneAfter is how long the drain keeps a checkpoint that was removed at any depth beneath the parent; 0 is for good.
+	PruneAfter time.Duration
 }
 
 // Verification is the progress or the result of reading a checkpoint through.

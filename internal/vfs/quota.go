@@ -46,3 +46,6 @@ type Account struct {
 	Owner       Owner
 	Used, Limit Amount
 }
+
+// MaxAccounts is the most that one reply holds.
+const MaxAccounts = 128

@@ -133,9 +133,12 @@ func (c Catalog) Snapshot(ctx context.Context, dir, copyPath string) (vfs.Checkp
 	return c.one(ctx, dir, copyPath, vfs.CheckpointRequest{Op: vfs.OpSnapshot, Sizes: true})
 }
 
-// Restore makes a writable copy of a checkpoint.
+// Restore makes a writable copy of a checkpoint, or of a removed one that the drain still has.
 func (c Catalog) Restore(ctx context.Context, checkpoint, copyPath string) (vfs.Checkpoint, error) {
 	source, err := c.Examine(ctx, checkpoint)
+	if errors.Is(err, syscall.ENOENT) {
+		return c.restoreRemoved(ctx, checkpoint, copyPath, err)
+	}
 	if err = cmp.Or(err, usable(source)); err != nil {
 		return vfs.Checkpoint{}, err
 	}

@@ -33,6 +33,8 @@ func (r *CheckpointRequest) Code(c *xdr.Codec) {
 		c.Bool(&r.Probe)
 		codeName(c, &r.File, vfs.MaxName)
 		codeExtendedPolicy(c, &r.Policy)
+		xdr.String(c, &r.Beneath, maxPathBytes)
+		xdr.Hyper(c, &r.Age)
 	}
 }
 
@@ -52,11 +54,12 @@ func codeExtendedPolicy(c *xdr.Codec, p *vfs.Policy) {
 	}
 	xdr.Word(c, &p.Rules.Ranks)
 	c.Bool(&p.Rules.Renamed)
+	xdr.Hyper(c, &p.PruneAfter)
 }
 
 // MaxResults bounds the CheckpointReply that answers r.
 func (r *CheckpointRequest) MaxResults() int {
-	if r.Op == vfs.OpList || r.Op == vfs.OpVerify {
+	if r.Op == vfs.OpList || r.Op == vfs.OpVerify || r.Op == vfs.OpListRemoved {
 		return 256 << 10
 	}
 	return 3 * maxPathBytes
@@ -96,7 +99,15 @@ func (r *CheckpointReply) Code(c *xdr.Codec) {
 		c.Bool(&cp.Unreadable)
 		c.Bool(&cp.Pending)
 		text(c, &cp.Writer)
+		codeClipped(c, &cp.Path, maxPathBytes)
 	}
+	xdr.Array(c, &r.Accounts, vfs.MaxAccounts, func(c *xdr.Codec, a *vfs.Account) {
+		xdr.Word(c, &a.Owner.Kind)
+		c.Uint32(&a.Owner.ID)
+		for _, count := range []*int64{&a.Used.Bytes, &a.Used.Files, &a.Limit.Bytes, &a.Limit.Files} {
+			c.Int64(count)
+		}
+	})
 }
 
 func codeCheckpoint(c *xdr.Codec, cp *vfs.Checkpoint) {

@@ -20,6 +20,9 @@ const (
 
 // adopt builds and seals a checkpoint out of sight, then gives it its name.
 func (s *Service) adopt(ctx context.Context, fs persist.Export, c found) error {
+	if c.Removed != nil {
+		return nil
+	}
 	known := record{Copy: c.id, DrainedTo: s.drain.String(), Evicted: true, AdoptedOrder: c.Order, AdoptedTime: c.Committed, Unit: c.Unit}
 	entries, err := s.drain.Manifest(ctx, c.id)
 	if errors.Is(err, drain.ErrDamaged) {

@@ -86,6 +86,7 @@ func TestCommitOrderSurvivesGenerationsOfStores(t *testing.T) {
 	first.save(9, 10)
 	first.save(5, 10)
 	first.wait("job/5")
+	first.store.NoteWithdrawals("", nil) // as in the first release, whose removed copies come back
 	first.removeAll("job/5")
 	first.save(5, 20)
 	first.wait("job/5")
@@ -94,6 +95,7 @@ func TestCommitOrderSurvivesGenerationsOfStores(t *testing.T) {
 	second.lists("job", "9:evicted 5.commit-2:evicted 5:evicted")
 	second.expect("job/5/data", stepData(5, 20))
 	second.expect("job/5.commit-2/data", stepData(5, 10))
+	second.store.NoteWithdrawals("", nil)
 	second.removeAll("job/9")
 	second.save(1, 10)
 	second.start()

@@ -17,7 +17,7 @@ import (
 const temporaryPrefix = ".crfs-"
 
 func isTemporary(name string) bool {
-	return name == adoptingName || name == savingName || strings.HasPrefix(name, removingPrefix)
+	return name == adoptingName || name == savingName || strings.HasPrefix(name, removingPrefix) || strings.HasPrefix(name, restoringPrefix)
 }
 
 // explain turns the store's refusal to seal a tree into a message with a remedy.

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"syscall"
+	"time"
 	"unicode/utf8"
 
 	"github.com/crfs/crfs/internal/vfs"
@@ -16,12 +17,13 @@ import (
 
 // policy is a parent's note. It lends its setter no rights that they lack.
 type policy struct {
-	Keep           int       `json:"keep,omitempty"`
-	PruneDrain     bool      `json:"prune_drain,omitempty"`
-	CommitOn       []byte    `json:"commit_on,omitempty"`
-	CommitOnRename []byte    `json:"commit_on_rename,omitempty"`
-	Writer         string    `json:"writer,omitempty"`
-	Rules          vfs.Rules `json:"rules,omitzero"`
+	Keep           int           `json:"keep,omitempty"`
+	PruneDrain     bool          `json:"prune_drain,omitempty"`
+	CommitOn       []byte        `json:"commit_on,omitempty"`
+	CommitOnRename []byte        `json:"commit_on_rename,omitempty"`
+	Writer         string        `json:"writer,omitempty"`
+	Rules          vfs.Rules     `json:"rules,omitzero"`
+	PruneAfter     time.Duration `json:"prune_after_ns,omitempty"`
 
 	UID    uint32   `json:"uid"`
 	Groups []uint32 `json:"groups"` // the setter's own comes first
@@ -30,7 +32,7 @@ type policy struct {
 func (p policy) public() vfs.Policy {
 	return vfs.Policy{
 		Keep: p.Keep, PruneDrain: p.PruneDrain, CommitOn: string(p.CommitOn), CommitOnRename: string(p.CommitOnRename),
-		Writer: p.Writer, Rules: p.Rules,
+		Writer: p.Writer, Rules: p.Rules, PruneAfter: p.PruneAfter,
 	}
 }
 
@@ -107,6 +109,8 @@ func checkPolicy(p vfs.Policy) error {
 	switch {
 	case p.Keep < 0 || p.Copies < 0:
 		return vfs.Errorf(syscall.EINVAL, "the number to keep or of copies cannot be negative")
+	case p.PruneAfter < 0:
+		return vfs.Errorf(syscall.EINVAL, "an age cannot be negative")
 	case p.PruneDrain && p.Keep == 0:
 		return vfs.Errorf(syscall.EINVAL, "the drain is pruned only of what retention removes; give a number to keep")
 	case p.CommitOn != "" && vfs.CheckName(p.CommitOn) != nil || vfs.IsDots(p.CommitOn):
@@ -173,6 +177,9 @@ func (s *Service) changePolicy(fs persist.Export, who vfs.Cred, request vfs.Chec
 	} else if wanted.CommitOn+wanted.CommitOnRename == "" { // an older client keeps what it does not know
 		wanted.Writer, wanted.Rules = old.Writer, old.Rules
 	}
+	if !request.Extended {
+		wanted.PruneAfter = old.PruneAfter
+	}
 	defer s.retainer.wake(dir)
 	if wanted.Copies, wanted.LazyCopies = 0, false; wanted == (vfs.Policy{}) {
 		return fs.SetNote(dir, policyNote, nil)
@@ -180,7 +187,7 @@ func (s *Service) changePolicy(fs persist.Export, who vfs.Cred, request vfs.Chec
 	const maxGroups = 1024 // to fit a note
 	return s.writePolicy(fs, dir, policy{
 		Keep: wanted.Keep, PruneDrain: wanted.PruneDrain, CommitOn: []byte(wanted.CommitOn), CommitOnRename: []byte(wanted.CommitOnRename),
-		Writer: wanted.Writer, Rules: wanted.Rules,
+		Writer: wanted.Writer, Rules: wanted.Rules, PruneAfter: wanted.PruneAfter,
 		UID: who.UID, Groups: append([]uint32{who.GID}, who.Groups[:min(len(who.Groups), maxGroups)]...),
 	})
 }
@@ -191,6 +198,12 @@ func (s *Service) writePolicy(fs persist.Export, dir vfs.Handle, p policy) error
 			return err
 		}
 		ex.hasRules.Store(true)
+	}
+	if p.PruneAfter > 0 {
+		defer s.reviewRemoved()
+		if err := writeNote(fs, fs.Root(), prunesNote, true); err != nil {
+			return err
+		}
 	}
 	return writeNote(fs, dir, policyNote, p)
 }

@@ -23,6 +23,7 @@ func cancelDelete(fs persist.Export, id drain.ID) error {
 // deleteScheduled is the pruner's pass. It spares a copy while any file still reads
 // from it, such as one in a restored directory.
 func (s *Service) deleteScheduled(ctx context.Context, _ vfs.Handle) (err error) {
+	defer s.reaper.wake(everything)
 	scanDrain := sync.OnceValues(func() (string, error) { return s.awaitScan(ctx) })
 	for _, ex := range s.exports {
 		scheduled, failure := notedCopies(ex.fs, pendingDeleteNote)

@@ -87,6 +87,8 @@ type Service struct {
 	saver                    *worker // by parent
 	healer                   *worker // by file
 	scanner, pruner, evictor *worker
+	reaper                   *worker
+	removedCopies            removedCopies
 	index                    index
 	verifications            verifications
 	triggers                 triggers
@@ -139,11 +141,18 @@ func Start(store *persist.Store, exports []Export, config Config) (*Service, err
 	s.healer = s.newWorker("healing", s.heal)
 	s.fileTables, _ = lru.New[uint64, *fileTable](keptFileTables) // the size is valid
 	s.saver, s.watches = s.newWorker("committing", s.saveDue), newCache[vfs.Handle, *watch]()
+	s.reaper = s.newWorker("noting removed checkpoints", s.reap)
+	for _, e := range exports {
+		if err := removeRestores(e.Export); err != nil {
+			return nil, fmt.Errorf("clear up after a restore: %w", err)
+		}
+	}
 	s.buildIndex(exports)
 	store.SetTier(s)
 	adopting := s.anyAdoption(func(a adoption) bool { return !a.Done })
 	unknownDrain := s.anyAdoption(func(a adoption) bool { return a.From == "" })
 	if s.drain != nil {
+		store.NoteWithdrawals(recordNote, s.noteWithdrawal)
 		s.scanner.wake(everything)
 		s.pruner.wake(everything)
 	}
@@ -162,7 +171,7 @@ func Start(store *persist.Store, exports []Export, config Config) (*Service, err
 
 // workers returns each with its runners.
 func (s *Service) workers() map[*worker]int {
-	return map[*worker]int{s.scanner: 1, s.pruner: 1, s.evictor: 1, s.drainer: drainRunners, s.retainer: retentionRunners, s.measurer: measureRunners, s.healer: healRunners, s.saver: retentionRunners}
+	return map[*worker]int{s.scanner: 1, s.pruner: 1, s.reaper: 1, s.evictor: 1, s.drainer: drainRunners, s.retainer: retentionRunners, s.measurer: measureRunners, s.healer: healRunners, s.saver: retentionRunners}
 }
 
 func newCache[K comparable, V any]() *lru.Cache[K, V] {
@@ -190,6 +199,10 @@ func (s *Service) Close() {
 	s.Stop()
 	s.background.Wait()
 	s.store.SetTier(nil)
+	s.store.NoteWithdrawals("", nil)
+	if s.removedCopies.timer != nil {
+		s.removedCopies.timer.Stop()
+	}
 	s.AwaitDamageMarks()
 }
 
@@ -208,6 +221,10 @@ func (s *Service) Serve(fs persist.Export, once persist.Request, who vfs.Cred, r
 	case vfs.OpList:
 		s.catchUp(fs, request.Dir)
 		reply.Checkpoints, reply.Cookie, err = s.list(fs, who, request)
+	case vfs.OpQuota:
+		reply.Accounts = accountsOf(fs, who)
+	case vfs.OpListRemoved, vfs.OpPrune, vfs.OpRestoreRemoved:
+		err = s.serveRemoved(&reply, fs, once, who, request)
 	case vfs.OpSetPolicy, vfs.OpGetPolicy:
 		if request.Op == vfs.OpSetPolicy {
 			err = s.setPolicy(fs, who, request)

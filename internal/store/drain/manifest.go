@@ -116,6 +116,16 @@ type Place struct {
 	Unit Name `json:"unit,omitempty"`
 	// Policies are those of the export's top and of each ancestor, in the checkpoint service's own form.
 	Policies []json.RawMessage `json:"policies,omitempty"`
+	// Removed is set once the checkpoint is gone, and only its copy is left.
+	Removed *Removal `json:"removed,omitempty"`
+}
+
+// Removal says when a checkpoint was removed, and spares a listing its manifest.
+type Removal struct {
+	Time  time.Time `json:"time"`
+	UID   uint32    `json:"uid"` // of its owner
+	Files int64     `json:"files"`
+	Bytes int64     `json:"bytes"`
 }
 
 // envelope is the form of a manifest and of a place. Sum covers Content
