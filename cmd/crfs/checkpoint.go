@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"strconv"
 	"strings"
 	"syscall"
 	"time"
@@ -66,7 +65,7 @@ func action(work func(*task) error) cli.ActionFunc {
 		t.catalog = catalog.Catalog{Call: t.call, Progress: showProgress, Began: time.Now()}
 		if err = t.locate(); err == nil {
 			if err = work(t); err != nil {
-				err = fmt.Errorf("%s %s: %w", c.Command.Name, printable(operands[0]), err)
+				err = fmt.Errorf("%s %s: %w", c.Command.Name, cmdline.Printable(operands[0]), err)
 			}
 		}
 		cmdline.Progress("")
@@ -125,7 +124,7 @@ func locateResolved(path string) (control.Place, error) {
 		}
 		above, name := filepath.Split(strings.TrimRight(existing, "/"))
 		if _, linkErr := os.Readlink(above + name); !errors.Is(err, syscall.ENOENT) || linkErr == nil || name == "" || name == "." {
-			return control.Place{}, fmt.Errorf("resolve %s: %w", printable(path), err)
+			return control.Place{}, fmt.Errorf("resolve %s: %w", cmdline.Printable(path), err)
 		}
 		existing, rest = above+".", "/"+name+rest
 		if above != "" {
@@ -139,7 +138,7 @@ func (t *task) copyPath() (string, error) {
 	place, err := locateResolved(t.operands[1])
 	switch {
 	case errors.Is(err, control.ErrNotMounted) || err == nil && place.Mount != t.mount:
-		return "", fmt.Errorf("%s is not on the mount %s; the copy shares its data, so choose a place there", printable(t.operands[1]), t.mount.Dir)
+		return "", fmt.Errorf("%s is not on the mount %s; the copy shares its data, so choose a place there", cmdline.Printable(t.operands[1]), t.mount.Dir)
 	case err == nil && place.IsMountPoint():
 		return "", fmt.Errorf("%s exists; choose a name beneath it", place.Mount.Dir)
 	}
@@ -157,19 +156,11 @@ func (t *task) call(ctx context.Context, dir, copyPath string, request vfs.Check
 
 func showProgress(task string, doneBytes, totalBytes int64) {
 	const width = 50 // so that the line does not wrap
-	if task = fmt.Sprintf("%.*s", width, printable(task)); totalBytes > 0 {
+	if task = fmt.Sprintf("%.*s", width, cmdline.Printable(task)); totalBytes > 0 {
 		doneBytes = min(doneBytes, totalBytes)
 		task += fmt.Sprintf("  %s of %s (%.0f%%)", size.Bytes(doneBytes), size.Bytes(totalBytes), 100*float64(doneBytes)/float64(totalBytes))
 	}
 	cmdline.Progress(task)
-}
-
-// printable quotes a name that could break a line or steer a terminal.
-func printable(name string) string {
-	if strings.ContainsFunc(name, func(r rune) bool { return r == '\uFFFD' || !strconv.IsPrint(r) }) {
-		return strconv.Quote(name)
-	}
-	return name
 }
 
 // checkpointReport is a directory as --json shows it.
@@ -209,7 +200,7 @@ func (t *task) showDone(verb, path string, cp vfs.Checkpoint) error {
 	if cp.Files == 1 {
 		files = "1 file"
 	}
-	return show(t, reportOf(path, cp), fmt.Sprintf("%s %s: %s, %s\n", verb, printable(path), files, size.Bytes(cp.Bytes)))
+	return show(t, reportOf(path, cp), fmt.Sprintf("%s %s: %s, %s\n", verb, cmdline.Printable(path), files, size.Bytes(cp.Bytes)))
 }
 
 func (t *task) warn(format string, args ...any) {
@@ -226,5 +217,5 @@ func (t *task) warnUnmatched(unmatched []vfs.Checkpoint) {
 	if len(unmatched) > 1 {
 		others = fmt.Sprintf(" and %d more look", len(unmatched)-1)
 	}
-	t.warn("%s%s finished, but no rule commits that; try 'crfs policy --writer %s %s'", printable(first.Name), others, first.Writer, printable(t.operands[0]))
+	t.warn("%s%s finished, but no rule commits that; try 'crfs policy --writer %s %s'", cmdline.Printable(first.Name), others, first.Writer, cmdline.Printable(t.operands[0]))
 }

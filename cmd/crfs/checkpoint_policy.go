@@ -101,7 +101,7 @@ func runPolicy(t *task) error {
 		if name == "" {
 			return "-"
 		}
-		return printable(name)
+		return cmdline.Printable(name)
 	}
 	return show(t, policyReport(p), cmdline.Table([][]string{
 		{"keep", keep}, {"prune-drain", fmt.Sprint(p.PruneDrain)},

@@ -86,9 +86,9 @@ func runPrune(t *task) error {
 	for _, cp := range copies {
 		report := pruneReport{reportOf(catalog.Join(t.operands[0], cp.Path), cp), cp.Problem == "" && !t.Bool("dry-run")}
 		if reports = append(reports, report); cp.Problem != "" {
-			fmt.Fprintf(&text, "kept %s: %s\n", printable(report.Path), cp.Problem)
+			fmt.Fprintf(&text, "kept %s: %s\n", cmdline.Printable(report.Path), cp.Problem)
 		} else {
-			fmt.Fprintf(&text, "%s %s: %s\n", verb, printable(report.Path), size.Bytes(cp.Bytes))
+			fmt.Fprintf(&text, "%s %s: %s\n", verb, cmdline.Printable(report.Path), size.Bytes(cp.Bytes))
 			count, bytes = count+1, bytes+cp.Bytes
 		}
 	}
@@ -108,7 +108,7 @@ func runListRemoved(t *task) error {
 			state += " (" + cp.Problem + ")"
 		}
 		since := strings.TrimSpace(humanize.RelTime(report.Time, time.Now(), "", "ahead"))
-		reports, rows = append(reports, report), append(rows, []string{printable(cp.Path), since, fmt.Sprint(cp.Files), size.Bytes(cp.Bytes).String(), state})
+		reports, rows = append(reports, report), append(rows, []string{cmdline.Printable(cp.Path), since, fmt.Sprint(cp.Files), size.Bytes(cp.Bytes).String(), state})
 	}
 	return show(t, reports, cmdline.Table(rows))
 }

@@ -59,18 +59,18 @@ func runLatest(t *task) error {
 	report := latestReport{Skipped: []checkpointReport{}, SetAside: map[string]string{}}
 	for _, cp := range choice.Skipped {
 		if report.Skipped = append(report.Skipped, reportOf(catalog.Join(parent, cp.Name), cp)); cp.Unreadable {
-			t.warn("skipped %s: %s", printable(cp.Name), cp.Problem)
+			t.warn("skipped %s: %s", cmdline.Printable(cp.Name), cp.Problem)
 		} else if !vfs.IsSetAside(cp.Name) {
-			t.warn("skipped %s, which is damaged: %s", printable(cp.Name), cp.Problem)
+			t.warn("skipped %s, which is damaged: %s", cmdline.Printable(cp.Name), cp.Problem)
 		}
 	}
 	for _, move := range moves {
 		report.SetAside[catalog.Join(parent, move.From)] = catalog.Join(parent, move.To)
-		t.warn("renamed %s to %s", printable(move.From), printable(move.To))
+		t.warn("renamed %s to %s", cmdline.Printable(move.From), cmdline.Printable(move.To))
 	}
 	for _, cp := range choice.InUse {
 		report.InUse = append(report.InUse, reportOf(catalog.Join(parent, cp.Name), cp))
-		t.warn("left %s in place: %s", printable(cp.Name), cp.Problem)
+		t.warn("left %s in place: %s", cmdline.Printable(cp.Name), cp.Problem)
 	}
 	if t.warnUnmatched(choice.Unmatched); !catalog.IsVerdict(verdict) {
 		return verdict
@@ -139,7 +139,7 @@ func runList(t *task) error {
 		}
 		age := strings.TrimSpace(humanize.RelTime(report.Time, time.Now(), "", "ahead"))
 		reports = append(reports, report)
-		rows = append(rows, []string{printable(cp.Name), age, strconv.FormatInt(cp.Files, 10), size.Bytes(cp.Bytes).String(), state})
+		rows = append(rows, []string{cmdline.Printable(cp.Name), age, strconv.FormatInt(cp.Files, 10), size.Bytes(cp.Bytes).String(), state})
 	}
 	return show(t, reports, cmdline.Table(rows))
 }
@@ -189,10 +189,10 @@ func runVerify(t *task) error {
 	for _, file := range files {
 		if file.Problem != "" {
 			report.Damaged = append(report.Damaged, fileReport{Path: file.Path, Size: file.Size, Problem: file.Problem})
-			fmt.Fprintf(text, "damaged   %12d  %s: %s\n", file.Size, printable(file.Path), file.Problem)
+			fmt.Fprintf(text, "damaged   %12d  %s: %s\n", file.Size, cmdline.Printable(file.Path), file.Problem)
 		} else {
 			report.Manifest = append(report.Manifest, fileReport{Path: file.Path, Size: file.Size, Sum: fmt.Sprintf("%08x", file.Sum)})
-			fmt.Fprintf(text, "%08x  %12d  %s\n", file.Sum, file.Size, printable(file.Path))
+			fmt.Fprintf(text, "%08x  %12d  %s\n", file.Sum, file.Size, cmdline.Printable(file.Path))
 		}
 	}
 	if report.Whole = len(report.Damaged) == 0; !report.Whole {

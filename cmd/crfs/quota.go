@@ -59,7 +59,7 @@ func runQuota(t *task) error {
 		report := accountReport{a.Owner.Kind.String(), a.Owner.ID, nameOf(a.Owner), a.Used.Bytes, a.Limit.Bytes, a.Used.Files, a.Limit.Files}
 		owner := a.Owner.String()
 		if report.Name != "" {
-			owner = report.Kind + " " + printable(report.Name)
+			owner = report.Kind + " " + cmdline.Printable(report.Name)
 		}
 		reports, rows = append(reports, report), append(rows, []string{
 			owner, size.Bytes(a.Used.Bytes).String(), limit(a.Used.Bytes, a.Limit.Bytes, size.Bytes(a.Limit.Bytes).String()),

@@ -100,7 +100,7 @@ func (r statsReport) table() string {
 	var rows [][]string
 	for _, sample := range monitor.Flatten(r.Stats) {
 		name := strings.TrimSuffix(sample.Name, "_total")
-		value := printable(sample.Text)
+		value := cmdline.Printable(sample.Text)
 		if sample.Value != 0 {
 			value = quantity(name, sample.Value)
 		}

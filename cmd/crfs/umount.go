@@ -50,7 +50,7 @@ func describeWait(waiting mounter.Waiting) string {
 	}
 	text := "crfs: waiting for writes to become durable; 'crfs umount --force' gives them up\n"
 	for _, file := range waiting.Oldest {
-		text += fmt.Sprintf("  %s: %s: %s\n", printable(file.Path), size.Bytes(file.Bytes), printable(file.Reason))
+		text += fmt.Sprintf("  %s: %s: %s\n", cmdline.Printable(file.Path), size.Bytes(file.Bytes), cmdline.Printable(file.Reason))
 	}
 	if waiting.OtherFiles > 0 {
 		text += fmt.Sprintf("  and %d more: %s\n", waiting.OtherFiles, size.Bytes(waiting.OtherBytes))
