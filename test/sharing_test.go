@@ -64,14 +64,14 @@ func useAsTwoUsers(t *testing.T, mount *rig.Mounted) {
 		ann.Must(t, "crfs", "commit", dir)
 	}
 	ann.Must(t, "crfs", "wait", job+"/3")
-	t.Log(ann.Must(t, "crfs", "quota", job))
-	ann.Must(t, "rm", "-r", job)
 	says := func(user rig.Launch, want string, args ...string) {
 		t.Helper()
 		if got := user.Must(t, "crfs", args...); !strings.Contains(got, want) {
 			t.Errorf("crfs %v printed %q, without %q", args, got, want)
 		}
 	}
+	says(ann, "2 MiB (75%)", "quota", job)
+	ann.Must(t, "rm", "-r", job)
 	says(bob, "[]", "list", "--removed", "--json", job)
 	says(ann, `"state": "removed"`, "list", "--removed", "--json", job)
 	says(ann, "pruned 0 in all", "prune", "--older-than", "1d", job)
@@ -81,4 +81,16 @@ func useAsTwoUsers(t *testing.T, mount *rig.Mounted) {
 	says(ann, "pruned 3 in all", "prune", job)
 	expectStatus(t, cmdline.BadUsage, "an age like", "prune", "--older-than", "soon", job)
 	says(ann, "30d", "policy", "--prune-after", "30d", mount.Path("back"))
+}
+
+func TestAFileThatRetentionRemovedIsRestoredByItsOwnName(t *testing.T) {
+	r := newRuled(t, rig.ServerOptions{Size: "32M", Args: []string{"--drain", testenv.Dir(t)}}, "--keep", "1")
+	for _, name := range []string{"1.pt", "2.pt"} {
+		r.put(name, "weights "+name)
+		rig.Must(t, "crfs", "commit", r.path(name))
+		rig.Must(t, "crfs", "wait", r.path(name))
+	}
+	rig.Eventually(t, "the first is removed", func() bool { return strings.Contains(rig.Must(t, "crfs", "list", "--removed", r.parent), "1.pt ") })
+	rig.Must(t, "crfs", "restore", r.path("1.pt"), r.path("1.pt"))
+	expectFile(t, r.path("1.pt"), []byte("weights 1.pt"))
 }
