@@ -23,6 +23,8 @@ type pairedMedium struct {
 func (*pairedMedium) SetFormat(uint32)          {}
 func (m *pairedMedium) RaiseFormat(uint32) bool { return m.upgraded.Load() }
 
+func (*pairedMedium) RepairOther([]byte, int64) (bool, error) { return false, nil }
+
 func (m *pairedMedium) Repair(offset, length int64, valid func([]byte) bool) error {
 	units := m.Info().Units(offset, length)
 	data := make([]byte, units.Length)
