@@ -46,21 +46,33 @@ func (c *Client) ReadFile(ctx context.Context, file File, into []byte, offset in
 
 var errBadMap = errors.New("the name server's map is not of the bytes asked for")
 
-func (c *Client) readMapped(ctx context.Context, file File, parts []crfsproto.Part, into []byte, offset int64) (int, error) {
-	covered := 0
+// CheckParts refuses parts that lie outside so many bytes from an offset, or that
+// no object could hold. It returns how many bytes they cover.
+func CheckParts(parts []crfsproto.Part, offset int64, length int) (covered int, err error) {
 	for _, part := range parts {
+		if slices.ContainsFunc(part.Sources, func(s crfsproto.Source) bool { return s.Right.Length > vfs.MaxBatchBytes }) {
+			return 0, errBadMap
+		}
 		for _, r := range part.Ranges {
-			if covered += r.Length; r.Offset < offset || r.Offset-offset > int64(len(into)-r.Length) {
+			if covered += r.Length; r.Offset < offset || r.Offset-offset > int64(length-r.Length) {
 				return 0, errBadMap
 			}
 		}
+	}
+	return covered, nil
+}
+
+func (c *Client) readMapped(ctx context.Context, file File, parts []crfsproto.Part, into []byte, offset int64) (int, error) {
+	covered, err := CheckParts(parts, offset, len(into))
+	if err != nil {
+		return 0, err
 	}
 	if covered < len(into) {
 		clear(into)
 	}
 	var mu sync.Mutex
 	filled := len(into) // less if the file is cut meanwhile
-	err := c.getEach(ctx, parts, into, offset, func(part crfsproto.Part) error {
+	err = c.getEach(ctx, parts, into, offset, func(part crfsproto.Part) error {
 		if len(part.Sources) > 0 {
 			if !c.shunsAll(part.Sources) && c.getPart(ctx, part, into, offset) == nil {
 				return nil

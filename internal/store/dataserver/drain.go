@@ -8,6 +8,7 @@ import (
 	"sync"
 
 	"github.com/crfs/crfs/internal/rpc/crfsproto"
+	"github.com/crfs/crfs/internal/rpc/objects"
 	"github.com/crfs/crfs/internal/rpc/xdr"
 	"github.com/crfs/crfs/internal/store/datapath"
 	"github.com/crfs/crfs/internal/store/drain"
@@ -176,6 +177,9 @@ func (r *pieceReader) load(offset int64) error {
 	}
 	if m.End <= offset || m.End > offset+length {
 		return errors.New("the file has changed")
+	}
+	if _, err := objects.CheckParts(m.Parts, offset, int(m.End-offset)); err != nil {
+		return err
 	}
 	r.window, r.start = r.buffer[:m.End-offset], offset
 	clear(r.window)

@@ -2,6 +2,7 @@ package drain
 
 import (
 	"bytes"
+	"context"
 	"encoding/json"
 	"fmt"
 	"os"
@@ -111,6 +112,13 @@ func FuzzOrigin(f *testing.F) {
 	})
 }
 
+// reporter is a mover that gives one answer to every order.
+type reporter []byte
+
+func (reporter) Count() int { return 1 }
+
+func (r reporter) Sum(context.Context, Order) ([]byte, bool) { return r, true }
+
 // FuzzChecksums covers a copy's stored checksums, and those that a data server reports.
 func FuzzChecksums(f *testing.F) {
 	d := newFuzzed(f)
@@ -127,10 +135,15 @@ func FuzzChecksums(f *testing.F) {
 		}
 		overwrite(t, d.Drain, d.id.checksumsKey(), stored)
 		d.use(t, file)
+		// Whatever is reported, the file is whole, and is found to be so.
 		for _, own := range []blockSums{{listed.stored, true}, blockSums{listed.stored, true}.compact(file.Size)} {
-			if own.checkPiece(file.Key, scanned{0, file.Size, reported}) == nil && reported.whole(file.Size) != file.Sum {
-				t.Errorf("%x passed for the file's checksums", stored)
-			}
+			check(t, d.With(reporter(stored), d.mark, 1).scan(t.Context(), file.Key, file.Size, func(piece scanned) error {
+				err := own.checkPiece(file.Key, piece)
+				if err == nil && piece.sums.whole(file.Size) != file.Sum {
+					t.Errorf("%x passed for the file's checksums", stored)
+				}
+				return err
+			}))
 		}
 	})
 }

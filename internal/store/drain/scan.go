@@ -60,7 +60,8 @@ func (d *Drain) scan(ctx context.Context, key string, size int64, visit func(sca
 			return visit(scanned{starts[order.Offset], order.end(), sums})
 		}
 		if d.count > 0 && size > vfs.SmallFileBytes {
-			if stored, done := d.movers.Sum(ctx, order); done && found(blockSums{stored, true}) == nil {
+			stored, done := d.movers.Sum(ctx, order)
+			if sums := (blockSums{stored, true}); done && sums.liesWithin(order) && found(sums) == nil {
 				return nil
 			}
 		}

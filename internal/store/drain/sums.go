@@ -42,6 +42,18 @@ func (b blockSums) all(yield func(int64, uint32) bool) {
 	}
 }
 
+// liesWithin reports whether a list from another host is of blocks of a piece, in order.
+func (b blockSums) liesWithin(piece Order) bool {
+	next := piece.Offset
+	for offset := range b.all {
+		if offset < next || offset >= piece.end() || offset%blockBytes != 0 {
+			return false
+		}
+		next = offset + 1
+	}
+	return len(b.stored)%listedBytes == 0
+}
+
 // whole combines a list into the checksum of its file.
 func (b blockSums) whole(size int64) (whole uint32) {
 	var shifter crc32c.Shifter
