@@ -76,12 +76,14 @@ test-vm:
 	scripts/test-vm
 
 # The tests of a mount, in a guest with the oldest kernel that the distribution has.
-OLD_KERNEL_TESTS ?= PosixCalls|Mapping|OneRequest|OpenSees|LockSees|LockWait|WhenWrites|Writeback|TakeTurns|CanBeKilled|KilledJob|TellsADeath
+# Those that are skipped need Linux 6.6: for a writable mapping, or for attributes on tmpfs.
+OLD_KERNEL_TESTS ?= KernelRefuses|PosixCalls|OneRequest|OpenSeesWhatAnother|LockSees|LockWait|WhenWrites|Writeback|TakeTurns|TellsADeath
+test-old-kernel: SKIPPED = PosixCalls/dir|PosixCalls/^shm$$/mappings|TellsADeath/mapping|WhenWrites/^dir$$
 test-old-kernel: export KERNEL = oldest
 test-old-kernel: build
 	scripts/vm --check || scripts/vm --setup
 	go test -c -vet=off -o '$(BIN)/e2e.test' ./test
-	LIMIT=1800 scripts/vm 'uname -r; cp -r $(BIN) /dev/shm/bin; cd test; CRFS_BIN=/dev/shm/bin /dev/shm/bin/e2e.test -test.v -test.run "$(OLD_KERNEL_TESTS)"'
+	LIMIT=1800 scripts/vm 'uname -r; cp -r $(BIN) /dev/shm/bin; cd test; CRFS_BIN=/dev/shm/bin /dev/shm/bin/e2e.test -test.v -test.run "$(OLD_KERNEL_TESTS)" -test.skip "$(SKIPPED)"'
 
 fuzz:
 	scripts/fuzz

@@ -9,6 +9,8 @@ import (
 	"strings"
 	"testing"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/crfs/crfs/internal/cli/doctor"
 	"github.com/crfs/crfs/internal/rpc/fabric/verbs"
 	"github.com/crfs/crfs/internal/testenv"
@@ -54,4 +56,19 @@ func TestAContainersRootIsHeldToTheLockedMemoryLimit(t *testing.T) {
 	const limited = "prlimit --memlock=65536"
 	expectFinding(t, rig.Launch{Prefix: strings.Fields(limited)}, "memlock", doctor.OK, "no limit")
 	expectFinding(t, rig.Launch{Prefix: strings.Fields(limited + " unshare --map-root-user")}, "memlock", doctor.Warn, "too little to use RDMA")
+}
+
+// Only "make test-old-kernel" reaches the refusal.
+func TestDoctorNamesAMappingThatTheKernelRefuses(t *testing.T) {
+	mount := posixShm.mount(t)
+	putFile(t, mount.Path("f"), make([]byte, 4096))
+	mapped(t, openAt(t, mount.Path("f"), os.O_RDONLY), 4096, unix.PROT_READ, unix.MAP_SHARED)
+	memory, err := unix.Mmap(int(openAt(t, mount.Path("f"), os.O_RDWR).Fd()), 0, 4096, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	if err == nil {
+		check(t, unix.Munmap(memory))
+		return
+	}
+	t.Log("the kernel refuses it:", err)
+	expectErrno(t, "mmap", err, unix.ENODEV)
+	expectFinding(t, rig.Launch{}, "kernel", doctor.Warn, "shared mappings")
 }
