@@ -16,7 +16,7 @@ import (
 func doctorCommand() *cli.Command {
 	return &cli.Command{
 		Name:  "doctor",
-		Usage: "check this node for FUSE, libcrfs.so, RDMA, locked memory and persistent memory",
+		Usage: "check this node for FUSE, its kernel, libcrfs.so, RDMA, locked memory and persistent memory",
 		Description: `Gives the remedy for each finding. Exits with 1 if one would stop a mount.
 
 Example:

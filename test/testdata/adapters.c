@@ -6,27 +6,27 @@
 
 #include <infiniband/verbs.h>
 
-static struct ibv_device device, *devices[] = {&device, NULL};
-static struct ibv_context context = {.device = &device};
-static struct ibv_pd pd = {.context = &context};
-static struct ibv_mw window = {.context = &context};
+static struct ibv_device adapter, *devices[] = {&adapter, NULL};
+static struct ibv_context opened = {.device = &adapter};
+static struct ibv_pd domain = {.context = &opened};
+static struct ibv_mw window = {.context = &opened};
 
-static int driver_is(const char *name) { return strncmp(device.name, name, strlen(name)) == 0; }
+static int driver_is(const char *name) { return strncmp(adapter.name, name, strlen(name)) == 0; }
 
 // bnxt_re's kernel driver advertises windows, and its provider has no call for them.
 static struct ibv_mw *alloc_mw(struct ibv_pd *in, enum ibv_mw_type type) {
 	errno = EOPNOTSUPP;
-	return in == &pd && type == IBV_MW_TYPE_2 && !driver_is("bnxt_re") ? &window : NULL;
+	return in == &domain && type == IBV_MW_TYPE_2 && !driver_is("bnxt_re") ? &window : NULL;
 }
 
 static int dealloc_mw(struct ibv_mw *mw) { return mw == &window ? 0 : EINVAL; }
 
 struct ibv_device **ibv_get_device_list(int *num_devices) {
 	const char *name = getenv("ADAPTER");
-	memccpy(device.name, name ? name : "", 0, sizeof device.name - 1);
-	device.transport_type = driver_is("cxgb4") ? IBV_TRANSPORT_IWARP : driver_is("efa") ? IBV_TRANSPORT_UNSPECIFIED : IBV_TRANSPORT_IB;
-	context.ops.alloc_mw = alloc_mw;
-	context.ops.dealloc_mw = dealloc_mw;
+	memccpy(adapter.name, name ? name : "", 0, sizeof adapter.name - 1);
+	adapter.transport_type = driver_is("cxgb4") ? IBV_TRANSPORT_IWARP : driver_is("efa") ? IBV_TRANSPORT_UNSPECIFIED : IBV_TRANSPORT_IB;
+	opened.ops.alloc_mw = alloc_mw;
+	opened.ops.dealloc_mw = dealloc_mw;
 	if (num_devices) {
 		*num_devices = 1;
 	}
@@ -36,9 +36,9 @@ struct ibv_device **ibv_get_device_list(int *num_devices) {
 #define UNUSED __attribute__((unused))
 
 void ibv_free_device_list(UNUSED struct ibv_device **list) {}
-struct ibv_context *ibv_open_device(UNUSED struct ibv_device *device) { return &context; }
+struct ibv_context *ibv_open_device(UNUSED struct ibv_device *device) { return &opened; }
 int ibv_close_device(UNUSED struct ibv_context *context) { return 0; }
-struct ibv_pd *ibv_alloc_pd(UNUSED struct ibv_context *context) { return &pd; }
+struct ibv_pd *ibv_alloc_pd(UNUSED struct ibv_context *context) { return &domain; }
 int ibv_dealloc_pd(UNUSED struct ibv_pd *pd) { return 0; }
 
 int ibv_query_device(UNUSED struct ibv_context *context, struct ibv_device_attr *device_attr) {
