@@ -11,6 +11,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/crfs/crfs/internal/cli/cmdline"
 	"github.com/crfs/crfs/internal/testenv"
@@ -78,6 +79,7 @@ func TestAFileIsACheckpointThatItsJobMayRewrite(t *testing.T) {
 	r.put("a.ckpt", first)
 	r.expectStates("last.ckpt:committed a.ckpt:committed")
 	r.put("b.ckpt", first)
+	r.expectStates("a.ckpt:committed b.ckpt:committed")
 	check(t, os.Remove(r.path("a.ckpt"))) // the job's own rotation
 	r.expectStates("b.ckpt:committed")
 	rig.Must(t, "crfs", "uncommit", r.path("b.ckpt"))
@@ -172,4 +174,19 @@ func TestEvictionFreesTheJobsOwnFilesToo(t *testing.T) {
 	}
 	expectEqual(t, "the oldest", listOf(t, r.parent)[0].State, "evicted")
 	expectFile(t, r.path("0.ckpt"), []byte(zipOf(t, testenv.Bytes(0, 3<<20))))
+}
+
+// Hugging Face lists its checkpoints after each save, and dies if it then cannot stat one.
+func TestNothingVanishesWhileAJobRotatesItsCheckpoints(t *testing.T) {
+	t.Parallel()
+	r := newRuled(t, rig.ServerOptions{}, "--match=step-*", "--end-mark=text:END", "--keep=1")
+	began := time.Now()
+	for _, name := range []string{"step-1", "step-2", "step-3"} {
+		r.put(name, "END")
+	}
+	time.Sleep(100 * time.Millisecond)
+	if _, err := os.Stat(r.path("step-1")); err != nil && time.Since(began) < time.Second {
+		t.Error(err)
+	}
+	r.expectStates("step-3:committed")
 }

@@ -58,6 +58,8 @@ func (s *Service) examine(fs persist.Export, who vfs.Cred, dir vfs.Handle, reque
 	described.Files, described.Bytes = total.files, total.bytes
 	if described.State == vfs.Drained || described.State == vfs.Evicted {
 		described.DrainedBytes = total.bytes
+	} else if request.Sizes {
+		described.DrainedBytes = min(described.DrainedBytes, total.bytes) // a piece may be sent twice
 	}
 	return described, nil
 }

@@ -21,6 +21,9 @@ const (
 	// policy's effect, and costs a large one next to nothing.
 	retentionTimeout = 100 * time.Millisecond
 	protectionPoll   = 250 * time.Millisecond
+	// A job rotates its own checkpoints just after a save, and fails if one that it has
+	// listed vanishes. So its names stay for that long, unless it saves so often that too many would.
+	rotationTime, maxSpared = time.Second, 4
 )
 
 func (s *Service) awaitRetention(fs persist.Export, dir vfs.Handle) {
@@ -132,6 +135,7 @@ func (s *Service) retain(ctx context.Context, dir vfs.Entry, p policy) error {
 		defer s.retainer.wakeAfter(parent, protectionPoll)
 	} else if p.Keep > 0 {
 		newest, expired = s.expired(dir, p)
+		expired = s.spareWhileJobRotates(parent, newest, expired)
 	}
 	if expired = s.spareUntilProtected(newest.fs, dir, p, expired); len(expired) == 0 {
 		return nil
@@ -154,6 +158,15 @@ func (s *Service) retain(ctx context.Context, dir vfs.Entry, p policy) error {
 		}
 	}
 	return nil
+}
+
+func (s *Service) spareWhileJobRotates(parent vfs.Handle, newest checkpoint, expired []checkpoint) []checkpoint {
+	left := rotationTime - time.Since(newest.committed()).Abs()
+	if len(expired) == 0 || newest.Unit == "" || left <= 0 {
+		return expired
+	}
+	s.retainer.wakeAfter(parent, left)
+	return expired[:max(0, len(expired)-maxSpared)]
 }
 
 // spareUntilProtected leaves only the checkpoints that are older than one which is
