@@ -131,7 +131,7 @@ func (d *Drain) SumPiece(ctx context.Context, order Order) (sums []byte, err err
 	if err := d.checkOrder(ctx, order); err != nil {
 		return nil, err
 	}
-	found, err := d.sumPiece(ctx, order)
+	found, err := d.sumPiece(ctx, order, true)
 	if errors.Is(err, errNoObject) {
 		err = errors.Join(err, ErrDamaged)
 	}

@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
+	"slices"
 	"sync"
 
 	"github.com/crfs/crfs/internal/vfs"
@@ -66,7 +68,7 @@ func (d *Drain) scan(ctx context.Context, key string, size int64, visit func(sca
 			}
 		}
 		return d.doHere(ctx, func() error {
-			sums, err := d.sumPiece(ctx, order)
+			sums, err := d.sumPiece(ctx, order, false)
 			if err != nil {
 				return err
 			}
@@ -76,17 +78,26 @@ func (d *Drain) scan(ctx context.Context, key string, size int64, visit func(sca
 }
 
 // sumPiece lists the checksums of the blocks that are not zeros, and of the file's last.
-func (d *Drain) sumPiece(ctx context.Context, order Order) (sums blockSums, err error) {
+// A file that is shared among hosts is read backwards, or the filesystem would read ahead into
+// the others' pieces, and fetch each several times.
+func (d *Drain) sumPiece(ctx context.Context, order Order, shared bool) (sums blockSums, err error) {
 	object, err := d.target.get(ctx, order.Key, order.Offset, max(1, order.Length))
 	if err != nil {
 		return sums, err
 	}
 	defer func() { err = errors.Join(err, object.Close()) }()
-	sums.listed = true
-	buffer := make([]byte, min(blockBytes, order.Length))
-	for at := int64(0); at < order.Length; {
-		if next := skipHole(object, at, order.Length); next > at {
-			if at, err = object.(io.Seeker).Seek(next, io.SeekStart); err != nil {
+	var blocks []int64
+	for at := skipHole(object, 0, order.Length); at < order.Length; at = skipHole(object, at+blockBytes, order.Length) {
+		blocks = append(blocks, at)
+	}
+	file, seekable := object.(io.Seeker)
+	if seekable && shared {
+		slices.Reverse(blocks)
+	}
+	buffer, found := make([]byte, min(blockBytes, order.Length)), map[int64]uint32{}
+	for _, at := range blocks {
+		if seekable {
+			if _, err := file.Seek(at, io.SeekStart); err != nil {
 				return sums, err
 			}
 		}
@@ -97,9 +108,12 @@ func (d *Drain) sumPiece(ctx context.Context, order Order) (sums blockSums, err 
 			return sums, fmt.Errorf("%s is cut short: %w", order.Key, ErrDamaged)
 		}
 		if sum := vfs.Sum(block); sum != zeroSum || order.Offset+at+int64(len(block)) == order.Size {
-			sums.list(order.Offset+at, sum)
+			found[order.Offset+at] = sum
 		}
-		at += int64(len(block))
+	}
+	sums.listed = true
+	for _, offset := range slices.Sorted(maps.Keys(found)) {
+		sums.list(offset, found[offset])
 	}
 	return sums, nil
 }
