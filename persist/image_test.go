@@ -18,9 +18,9 @@ import (
 	"github.com/crfs/crfs/internal/vfs"
 )
 
-// The image was written by the first build that had format 1. Every later one
+// Each image was written by the first release of its format. Every later one
 // must open it whole, so it is never written again.
-const formatOneImage = "testdata/format1.img.gz"
+const formatOneImage, formatTwoImage = "testdata/format1.img.gz", "testdata/format2.img.gz"
 
 var writeImage = flag.String("write-image", "", "write a store that uses every feature to this new file")
 
@@ -119,6 +119,40 @@ func findEveryFeature(t *testing.T, b *bench) {
 	equal(t, "orphan", string(data), "still open")
 }
 
+var imageCopies = []vfs.Copy{{Server: 1, ID: 1<<40 | 5}, {Server: 2, ID: 1<<40 | 6}}
+
+func useFormatTwo(t *testing.T, b *bench) {
+	useEveryFeature(t, b)
+	dir := b.mkdir("two")
+	b.put("two/folded", nil)
+	ok(t, errorOf(b.file("two/folded").Write(inRuns(imageData[:8000], 0, 1000))))
+	b.store.foldAll(t)
+	ok(t, errors.Join(b.Protect(dir, vfs.Protection{Copies: 2, Lazy: true}), b.SetXattr(root, dir, vfs.AccessACL, []byte(aliceReads), 0)))
+	b.put("two/spread", nil)
+	object := Object{Copies: slices.Clone(imageCopies), Claim: func(vfs.Protection) error { return nil }}
+	for i := range object.Copies {
+		object.Copies[i].ID += vfs.ObjectID(len(b.Name())) << 8 // an ID is used once
+	}
+	ok(t, errorOf(b.file("two/spread").Publish([]vfs.Run{{Offset: 1 << 20, Length: 70_000, Sum: 9}}, object)))
+}
+
+func findFormatTwo(t *testing.T, b *bench) {
+	findEveryFeature(t, b)
+	b.holds("two/folded", imageData[:8000])
+	b.table("two/folded", 0)
+	protection, _, err := b.Protection(b.at("two"))
+	ok(t, err)
+	equal(t, "protection", protection, vfs.Protection{Copies: 2, Lazy: true})
+	acl, err := b.GetXattr(root, b.at("two"), vfs.AccessACL)
+	ok(t, err)
+	equal(t, "ACL", string(acl), aliceReads)
+	mapping, err := b.file("two/spread").Map(0, 2<<20, 8)
+	ok(t, err)
+	part, shift := mapping.Parts[0], vfs.ObjectID(len(b.Name()))<<8
+	equal(t, "object", fmt.Sprint(len(mapping.Parts), part.Ranges, part.Copies),
+		fmt.Sprint(1, []vfs.Range{{Offset: 1 << 20, Length: 70_000}}, []vfs.Copy{{Server: 1, ID: imageCopies[0].ID + shift}, {Server: 2, ID: imageCopies[1].ID + shift}}))
+}
+
 // The default export is in the image's metadata snapshot, and the other in its journal.
 func inBothExports(t *testing.T, b *bench, between func(), call func(*testing.T, *bench)) {
 	call(t, b)
@@ -130,7 +164,7 @@ func inBothExports(t *testing.T, b *bench, between func(), call func(*testing.T,
 
 func newImage(t *testing.T) []byte {
 	b := newBench(t, sim.Pmem, 4<<20)
-	inBothExports(t, b, b.store.snapshotNow, useEveryFeature)
+	inBothExports(t, b, b.store.snapshotNow, useFormatTwo)
 	ok(t, b.store.Close())
 	var image bytes.Buffer
 	zipper := gzip.NewWriter(&image)
@@ -147,7 +181,10 @@ func TestImagesOpenWhole(t *testing.T) {
 	}
 	formatOne, err := os.ReadFile(formatOneImage)
 	ok(t, err)
-	for name, image := range map[string][]byte{"this build": today, "format 1": formatOne} {
+	formatTwo, err := os.ReadFile(formatTwoImage)
+	ok(t, err)
+	finders := map[string]func(*testing.T, *bench){"this build": findFormatTwo, "format 1": findEveryFeature, "format 2": findFormatTwo}
+	for name, image := range map[string][]byte{"this build": today, "format 1": formatOne, "format 2": formatTwo} {
 		t.Run(name, func(t *testing.T) {
 			unzipper, err := gzip.NewReader(bytes.NewReader(image))
 			ok(t, err)
@@ -161,7 +198,7 @@ func TestImagesOpenWhole(t *testing.T) {
 				copy(into, "elsewhere")
 				return nil
 			}})
-			inBothExports(t, b, func() {}, findEveryFeature)
+			inBothExports(t, b, func() {}, finders[name])
 			b.sound()
 		})
 	}

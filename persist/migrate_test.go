@@ -20,6 +20,8 @@ type pairedMedium struct {
 	other    *sim.Medium // what Repair reads, if anything
 }
 
+var _ medium.Paired = (*pairedMedium)(nil)
+
 func (*pairedMedium) SetFormat(uint32)          {}
 func (m *pairedMedium) RaiseFormat(uint32) bool { return m.upgraded.Load() }
 
