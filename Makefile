@@ -95,6 +95,7 @@ lint: C_FILES = $(wildcard cmd/libcrfs/*.c test/testdata/*.c bench/libc/*.c)
 lint: CHECKOUT = $(firstword $(shell pwd -P | cksum))
 lint:
 	@unformatted=$$(gofmt -l .); [ -z "$$unformatted" ] || { echo "run gofmt on: $$unformatted"; exit 1; }
+	ruff check --quiet --no-cache --select E,F,B,ANN --line-length 140
 	go vet -tags guest,compat,jobs ./...
 	$(if $(C_FILES),clang-tidy --quiet $(C_FILES) -- $(C_RULES))
 	GOLANGCI_LINT_CACHE="$$PWD/bin/lint-$(CHECKOUT)" GOFLAGS="$$(go env GOFLAGS) -gcflags=./...=-D=$(CHECKOUT)" \

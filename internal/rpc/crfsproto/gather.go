@@ -5,7 +5,7 @@ import (
 	"github.com/crfs/crfs/internal/vfs"
 )
 
-// ProcGather, of the cluster program, takes a Gather and answers as READ does.
+// ProcGather takes a Gather, and answers as READ does. It is of the cluster program.
 const ProcGather Proc = 220
 
 // Slice is some of the bytes that a right covers, from Skip bytes into them.

@@ -114,7 +114,7 @@ func (c *crasher) run() error {
 			return err
 		}
 		if c.arm(24); c.rng.IntN(2) == 0 { // a retired server's successor joins
-			c.restartOnce()
+			_ = c.restartOnce() // a cut may end it, and recover tries again
 		}
 		for after := c.rng.IntN(3); c.name.runs() && (c.armed() || after > 0); {
 			if !c.armed() {
@@ -126,7 +126,7 @@ func (c *crasher) run() error {
 		}
 		if c.rng.IntN(4) == 0 { // and again, during recovery and what follows it
 			c.arm(12)
-			c.restartOnce()
+			_ = c.restartOnce() // a cut may end it, and recover tries again
 			synctest.Wait()
 		}
 	}

@@ -103,12 +103,6 @@ func (t *grantTable) open(id vfs.ObjectID) *grant {
 	return nil
 }
 
-func (t *grantTable) isOpen(id vfs.ObjectID) bool {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	return t.open(id) != nil
-}
-
 // use ends the grants of a session's copies, and reports whether all had one.
 func (t *grantTable) use(session uint64, copies []vfs.Copy) bool {
 	t.mu.Lock()

@@ -202,7 +202,7 @@ func (c *Cluster) examine(made *plan, s suspect, found func(job) bool) (settled 
 				if holder := made.of(stored.Server); holder.stopping || holder.emptied {
 					made.sole[stored.Server] = made.sole[stored.Server] || j.sole
 					made.moving[stored.Server] = made.moving[stored.Server] || work && (j.sole || holder.emptied)
-					settled = settled && !j.sole && !(holder.emptied && holder.up)
+					settled = settled && !j.sole && (!holder.emptied || !holder.up)
 				}
 			}
 		}

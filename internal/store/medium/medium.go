@@ -62,7 +62,10 @@ type Repairer interface {
 }
 
 // The formats of a store: that of the first release, and the latest that this program opens.
-const FirstFormat, NewestFormat = 1, 2
+const (
+	FirstFormat  = 1
+	NewestFormat = 2
+)
 
 // Paired is a [Medium] whose second copy another server, perhaps an older one, must be able to open.
 type Paired interface {
