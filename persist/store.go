@@ -27,8 +27,6 @@ type Options struct {
 	MetadataBytes int64
 	// ScrubEvery, unless 0, has [Store.Scrub] run in the background, paced to take that long.
 	ScrubEvery time.Duration
-	// Accept, if set, sees the store before anything is written to it. Its error ends Open.
-	Accept func(Info) error
 }
 
 // Store is an open store.
@@ -80,6 +78,11 @@ type Store struct {
 // of an older format, which older programs then refuse. The caller closes the
 // medium, after the store.
 func Open(m medium.Medium, options Options) (*Store, error) {
+	return OpenIf(m, options, func(Info) error { return nil })
+}
+
+// OpenIf is Open, unless accept refuses the store, which it sees before anything is written.
+func OpenIf(m medium.Medium, options Options, accept func(Info) error) (*Store, error) {
 	began := time.Now()
 	r, err := recoverStore(m, nil)
 	if err != nil {
@@ -87,10 +90,8 @@ func Open(m medium.Medium, options Options) (*Store, error) {
 	}
 	s := newStore(r, options)
 	s.pacer.metaSnapshotTook = time.Since(began)
-	if options.Accept != nil {
-		if err := options.Accept(s.Info()); err != nil {
-			return nil, err
-		}
+	if err := accept(s.Info()); err != nil {
+		return nil, err
 	}
 	if err := s.resume(r); err != nil {
 		s.quiesce()

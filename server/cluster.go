@@ -36,7 +36,7 @@ func (c Cluster) check() error {
 	return nil
 }
 
-// Accept reports why a store cannot be served with c. It suits [persist.Options].
+// Accept reports why a store cannot be served with c. It suits [persist.OpenIf].
 func (c Config) Accept(info persist.Info) error {
 	switch {
 	case info.Member.Cluster != "":

@@ -113,7 +113,7 @@ func TestCheckpointCommands(t *testing.T) {
 	expectStatus(t, cmdline.BadUsage, "too many", "commit", second, first)
 	expectStatus(t, cmdline.BadUsage, "pattern", "policy", "--commit-on-rename=[", job)
 	expectStatus(t, cmdline.Failed, "not a directory", "commit", second+"/open/within")
-	if got := fmt.Sprint(listOf(t, job)); got != "[{first committed   2 100000} {second uncommitted   2 100000}]" {
+	if got := fmt.Sprint(listOf(t, job)); got != "[{first committed   2 100000 true} {second uncommitted   2 100000 false}]" {
 		t.Errorf("the listing is %s", got)
 	}
 	commitDir(t, second)

@@ -31,11 +31,11 @@ func abandon(device *medium.Device) error {
 }
 
 // openOrFormat opens the store on m. With mayFormat it first formats a blank medium.
-func openOrFormat(m medium.Medium, mayFormat bool, options persist.Options) (*persist.Store, error) {
-	store, err := persist.Open(m, options)
+func openOrFormat(m medium.Medium, mayFormat bool, options persist.Options, accept func(persist.Info) error) (*persist.Store, error) {
+	store, err := persist.OpenIf(m, options, accept)
 	if errors.Is(err, persist.ErrBlank) && mayFormat {
 		if err = persist.Format(m, persist.FormatOptions{}); err == nil {
-			store, err = persist.Open(m, options)
+			store, err = persist.OpenIf(m, options, accept)
 		}
 	}
 	return store, Explain(m.Info().Path, err)

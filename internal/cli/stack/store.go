@@ -57,8 +57,8 @@ func (s *Stack) setServing(opened *Store) {
 	s.serving = opened
 }
 
-func (c Config) options(accept func(persist.Info) error) persist.Options {
-	return persist.Options{Log: c.Server.Logger, MetadataBytes: c.MetadataBytes, ScrubEvery: c.ScrubEvery, Accept: accept}
+func (c Config) options() persist.Options {
+	return persist.Options{Log: c.Server.Logger, MetadataBytes: c.MetadataBytes, ScrubEvery: c.ScrubEvery}
 }
 
 // ServeData joins a cluster, for which it waits until ctx ends, and serves the
@@ -69,7 +69,7 @@ func (s *Stack) ServeData(ctx context.Context, config Config, member dataserver.
 	}
 	member.Survives, member.DataPath = s.Device.Info().Survives, config.Server.DataPath()
 	data := dataserver.New(member)
-	store, err := openOrFormat(s.Device, s.mayFormat, config.options(func(info persist.Info) error { return data.Join(ctx, info) }))
+	store, err := openOrFormat(s.Device, s.mayFormat, config.options(), func(info persist.Info) error { return data.Join(ctx, info) })
 	if err != nil {
 		return errors.Join(err, data.Close())
 	}
@@ -96,7 +96,7 @@ func (s *Stack) ServeUnmirrored(config Config) error {
 
 // OpenStore opens the store on m, which is the device or a mirror on top of it.
 func (s *Stack) OpenStore(m medium.Medium, config Config) (*Store, error) {
-	store, err := openOrFormat(m, s.mayFormat, config.options(config.Server.Accept))
+	store, err := openOrFormat(m, s.mayFormat, config.options(), config.Server.Accept)
 	if err != nil {
 		return nil, err
 	}

@@ -235,7 +235,7 @@ func (w *world) startData(h *host, b *boot) (err error) {
 	})
 	ctx, cancel := context.WithTimeout(b.life, time.Second)
 	defer cancel()
-	if b.store, err = persist.Open(b.on, persist.Options{Accept: func(info persist.Info) error { return b.data.Join(ctx, info) }}); err != nil {
+	if b.store, err = persist.OpenIf(b.on, persist.Options{}, func(info persist.Info) error { return b.data.Join(ctx, info) }); err != nil {
 		return err
 	}
 	b.admit = b.data.Admit
