@@ -69,7 +69,7 @@ func (h *Host) bootData(ctx context.Context, m medium.Medium) (err error) {
 	config := *h.Options.Member
 	config.Survives, config.DataPath = m.Info().Survives, h.Options.Config.DataPath()
 	data := dataserver.New(config)
-	store, err := persist.OpenIf(m, persist.Options{Log: h.Options.Config.Logger, }, func(info persist.Info) error { return data.Join(ctx, info) })
+	store, err := persist.OpenIf(m, persist.Options{Log: h.Options.Config.Logger}, func(info persist.Info) error { return data.Join(ctx, info) })
 	if err != nil {
 		return errors.Join(err, data.Close())
 	}
