@@ -124,7 +124,7 @@ func TestDoctorGivesARemedyForEachFinding(t *testing.T) {
 			t.Errorf("%+v", finding)
 		}
 	}
-	if !regexp.MustCompile(`^fuse:ok .* library:.* rdma:.* memlock:.* dax:.* server:ok server:fail $`).MatchString(summary) || result.Code != 1 {
+	if !regexp.MustCompile(`^fuse:ok .* library:.* rdma:.* memlock:.* dax:.* server:ok server:fail (data-servers:ok )?$`).MatchString(summary) || result.Code != 1 {
 		t.Errorf("exit code %d for %s", result.Code, summary)
 	}
 }
