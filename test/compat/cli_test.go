@@ -140,7 +140,8 @@ func operate(t *testing.T, launch rig.Launch) facts {
 	s.run(1, "crfs umount EMPTY")
 	s.run(1, "crfs latest EMPTY")
 	s.run(1, "crfs doctor --json --server CLOSED")
-	s.run(0, "crfs bench --json --alone --size 8M --rounds 1 --workloads large,read,fsync .")
+	// Large enough for the CPU time, which is left out if it is zero, to reach a clock tick.
+	s.run(0, "crfs bench --json --alone --size 128M --rounds 1 --workloads large,read,fsync .")
 	s.run(2, "crfsd serve")
 	s.run(0, "crfsd keygen key")
 	s.run(1, "crfsd keygen key")
