@@ -66,7 +66,7 @@ func TestGuestRAMDisksDoNotSurvivePowerLoss(t *testing.T) {
 	dir := testenv.Dir(t)
 	rig.Must(t, "sh", "-ec", `modprobe brd rd_nr=1 rd_size=16384; modprobe zram; echo 16M >/sys/block/zram0/disksize
 		mkfs.ext4 -q /dev/ram0; mount /dev/ram0 "$0"`, dir)
-	defer rig.Must(t, "umount", dir)
+	defer rig.Must(t, "sh", "-ec", `umount "$0"; modprobe -r brd`, dir) // another test needs a blank one
 	for _, path := range []string{"/dev/zram0", dir + "/store"} {
 		d := open(t, path, Options{SizeBytes: testBytes})
 		if got := d.Info().Survives; got != survivesCrash+" (the device is a RAM disk)" {
